@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from unittest import mock
 
 import pytest
@@ -35,6 +37,9 @@ def with_one_rank_held(slow, owner, method, call):
     dist.barrier()
     with mock.patch.object(owner, method, held if dist.get_rank() == slow else real):
         result = outcome(call)
+        for thread in threading.enumerate():
+            if thread.name == "treeckpt-cleanup":  # Slow deleting outlasts the call.
+                thread.join()
     if dist.get_rank() != slow:
         dist.barrier()
     dist.barrier()
@@ -69,6 +74,68 @@ def test_a_slow_rank_never_makes_another_believe_the_wrong_outcome(tmp_path):
     assert first["commit"] is None and isinstance(second["commit"], treeckpt.CommitUnknownError)
     assert [rank[name] for rank in (first, second) for name in ("cleaning", "pruning")] == [None] * 4
     assert os.listdir(tmp_path / "run") == ["2"]
+
+
+def _slow_managers(folder):
+    options, results = treeckpt.Options(timeout=1.5), {}
+    may_return, seen = threading.Event(), []
+
+    def upload(step, path):
+        may_return.wait(60)
+        seen.append((step, treeckpt.open(path).metadata["step"]))
+        if step == 3:
+            raise OSError("the upload failed")
+
+    manager = treeckpt.CheckpointManager(folder / "uploads", keep_last=1, on_saved=upload, options=options)
+    for step in (1, 2, 3):
+        manager.save(step, rows(step))
+    manager.wait()
+    dist.barrier()
+    results["while uploading"] = manager.steps
+    dist.barrier()
+    may_return.set()
+    results["close"], results["seen"] = outcome(manager.close), seen
+
+    # Every rank writes for longer than the timeout, and none is late for another.
+    write, pauses = ZarrArray.write, [2]
+
+    def slow_write(*arguments):
+        time.sleep(pauses.pop() if pauses else 0)
+        write(*arguments)
+
+    dist.barrier()
+    manager = treeckpt.CheckpointManager(folder / "writes", options=options)
+    with mock.patch.object(ZarrArray, "write", slow_write), manager:
+        for step in (1, 2):
+            manager.save(step, rows(step))
+    return results
+
+
+def test_a_slow_callback_or_a_long_write_does_not_fail_the_next_save(tmp_path):
+    first, second = launch(2, _slow_managers, tmp_path)
+    assert first["while uploading"] == second["while uploading"] == [1, 2, 3]
+    assert first["seen"] == [(1, 1), (2, 2), (3, 3)]
+    assert (str(first["close"]), second["close"]) == ("the upload failed", None)
+    assert (os.listdir(tmp_path / "uploads"), sorted(os.listdir(tmp_path / "writes"))) == (["3"], ["1", "2"])
+
+
+def _save_a_step_that_is_being_deleted(folder):
+    may_delete, delete = threading.Event(), LocalStorage.delete
+    manager = treeckpt.CheckpointManager(folder, keep_last=1, options=treeckpt.Options(timeout=1.5))
+    manager.save(1, rows(1))
+    manager.wait()
+    with mock.patch.object(LocalStorage, "delete", lambda *arguments: may_delete.wait(60) and delete(*arguments)):
+        manager.save(2, rows(2))
+        refusal = outcome(manager.save, 1, rows(3), force=True)
+        may_delete.set()
+        manager.close()
+    return str(refusal)
+
+
+def test_a_step_is_not_saved_into_a_folder_that_is_being_deleted(tmp_path):
+    for message in launch(2, _save_a_step_that_is_being_deleted, tmp_path):
+        assert "Step 1" in message and "is still being deleted" in message
+    assert os.listdir(tmp_path) == ["2"]
 
 
 def _troubled_store_and_storage(folder):

@@ -18,7 +18,7 @@ import treeckpt.storage
 from tests.simulation.world import TIMEOUT, current_rank
 from treeckpt import workers
 from treeckpt.ranks import connection, exchange
-from treeckpt.saving import background, pipeline
+from treeckpt.saving import background, cleanup, pipeline
 from treeckpt.storage import FileStatus, Storage, StorageError, local
 from treeckpt.store import commit
 
@@ -195,7 +195,8 @@ def installed(world):
         (MemoryBucket, "objects", ts.KvStore.open("memory://").result()),
         (connection.Connection, "_request", lambda *arguments: faults.request(request, *arguments)),
         (connection, "threading", _NoThreads()),
-        (background, "threading", _NoThreads()),
+        (background, "start_thread", lambda work, name: False),
+        (cleanup, "start_thread", world.start_thread),
         (background, "_process", _StateOfEachRank()),
         (pipeline, "_agreements", {}),
         (exchange, "time", world),

@@ -12,7 +12,7 @@ from tests.simulation.schedules import Violation, simulate
 from tests.simulation.world import Rule
 from treeckpt.manager import folder, pruning
 from treeckpt.ranks import exchange
-from treeckpt.saving import outcome, pipeline
+from treeckpt.saving import cleanup, outcome, pipeline
 from treeckpt.store import commit
 
 
@@ -26,8 +26,11 @@ def prune_within_a_round(ranks, work):
 
 def clean_within_the_commit(storage, attempt, data):
     commit.commit(storage, attempt, data)
-    for warning in commit.remove_superseded(storage, attempt):
-        raise commit.StorageError(warning)
+    commit.remove_attempts(storage, commit.superseded_by(storage, attempt))
+
+
+def clean_on_the_callers_thread(queue, work, description, options):
+    work()
 
 
 def forget_that_it_was_sent(storage, attempt, error):
@@ -53,6 +56,7 @@ class Safeguard(NamedTuple):
     replacements: list
 
 
+NO_CLEANUP_THREAD = (cleanup.Cleanup, "run", clean_on_the_callers_thread)
 SAFEGUARDS = {
     "the seal before the commit": Safeguard(
         "wrong outcome", "overwrite", Rule("stall", "sync", 1, 1), [(exchange._StoreExchange, "seal", nothing)]
@@ -70,7 +74,10 @@ SAFEGUARDS = {
         "wrong outcome",
         "manager",
         Rule("stall", "delete", 1, 1),
-        [(exchange._StoreExchange, "afterwards", prune_within_a_round)],
+        [(exchange._StoreExchange, "afterwards", prune_within_a_round), NO_CLEANUP_THREAD],
+    ),
+    "a limit to the wait for slow deleting": Safeguard(
+        "wrong outcome", "manager", Rule("stall", "delete", 1, 1), [NO_CLEANUP_THREAD]
     ),
     "the wait for a late file": Safeguard(
         "wrong outcome", "overwrite", Rule("lag", "read", 1, 9), [(commit, "_LAG_SECONDS", 0)]

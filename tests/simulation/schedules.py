@@ -112,7 +112,7 @@ class Schedule:
                 self.require(version in committed, f"wrong outcome: rank {rank} returned from {version}, in vain")
             elif not isinstance(error, treeckpt.CommitUnknownError):
                 self.require(version not in committed, f"wrong outcome: rank {rank} raised, and {version} committed")
-            if error is not None and job.faults <= HARMLESS:
+            if error is not None and job.must_succeed:
                 has_lost = self.kind == "race" and (rank > 0 or isinstance(error, treeckpt.CheckpointExistsError))
                 self.require(has_lost, f"wrong outcome: rank {rank} failed {version} without a cause")
 

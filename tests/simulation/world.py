@@ -56,13 +56,20 @@ class Job:
     def faults(self):
         return {rule.fault for rule in self.dealt}
 
+    @property
+    def must_succeed(self):
+        """Whether it has met nothing that gives a save a reason to fail. Slow deleting is no such reason."""
+        return all(rule.fault in HARMLESS or (rule.fault, rule.operation) == ("stall", "delete") for rule in self.dealt)
+
 
 class Rank(threading.Thread):
-    def __init__(self, world, job, number, program):
+    def __init__(self, world, job, number, program, process=None):
         super().__init__(daemon=True)
         self.world, self.job, self.number, self.program = world, job, number, program
         self.turn = threading.Lock()
         self.turn.acquire()
+        self.process = process or self
+        """A rank's further threads die with it."""
         self.is_dead = False
         self.at_exit = []
 
@@ -108,6 +115,13 @@ class World:
             (rank := Rank(self, job, number, program)).start()
             self.schedule(self.random.random() / 100, rank)
 
+    def start_thread(self, work, name):
+        """A further thread of the calling rank."""
+        rank = current_rank()
+        (thread := Rank(self, rank.job, rank.number, lambda _: work(), rank.process)).start()
+        self.schedule(0, thread)
+        return True
+
     def run(self):
         """Until every rank has ended and every late request has arrived."""
         self.pass_turn()
@@ -142,7 +156,7 @@ class World:
     def fault_for(self, operation, subject):
         """Let an operation take its time, and return the fault that it meets, if any."""
         rank = current_rank()
-        if rank.is_dead:
+        if rank.process.is_dead:
             raise Killed
         if operation in STORAGE_OPERATIONS or self.random.random() < 0.25:  # Switching threads is the main cost.
             self.sleep(self.random.random() / 1000)
@@ -152,7 +166,7 @@ class World:
                 rank.job.dealt.append(rule)
                 self.log.append(f"{self.now:.3f} rank {rank.number}: {rule.fault} at {operation} {subject}")
                 if rule.fault == "kill":
-                    rank.is_dead = True
+                    rank.process.is_dead = True
                     rank.job.store_has_ended |= rank.number == 0 and rank.job.store_is_in_rank_0
                     raise Killed
                 return rule.fault

@@ -165,7 +165,10 @@ class CheckpointManager:
         return watch_steps(self._folder, after, timeout, poll_seconds, self._options)
 
     def wait(self) -> None:
-        """Wait until the save in flight is committed and old steps are deleted. Raise its failure, once."""
+        """Wait until the save in flight is committed and old steps are deleted. Raise its failure, once.
+
+        On several ranks, deleting and `on_saved` get half of the timeout. Only `close` waits for them beyond that.
+        """
         self._pending.join()
 
     def close(self) -> None:
@@ -173,6 +176,7 @@ class CheckpointManager:
         self._closed = True
         try:
             self.wait()
+            self._pruner.close()
         finally:
             self._flag.close()
             background.release()
@@ -200,7 +204,9 @@ class CheckpointManager:
         return dataclasses.replace(request, base=base, needs_base=False)
 
     def _after_commit(self, step: int) -> None:
-        self._pruner.after_commit(step)
+        self._pruner.after_commit(step, partial(self._call_on_saved, step))
+
+    def _call_on_saved(self, step: int) -> None:
         if self._on_saved is not None:
             try:
                 self._on_saved(step, self._folder.at(step).path)

@@ -1,13 +1,19 @@
-"""Deletes a run's expired steps, and what killed and failed saves left. Only rank 0 does this."""
+"""Deletes a run's expired steps, and what killed and failed saves left. Only rank 0 does this.
+
+Deleting can be slow, and so can `on_saved`. Both run through a `Cleanup`, and may then overlap later saves.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from treeckpt.errors import CheckpointError, warn
 from treeckpt.manager.folder import Folder
 from treeckpt.manager.policy import Retention
+from treeckpt.saving.cleanup import Cleanup, is_cleaning
 from treeckpt.store.commit import remove
 from treeckpt.store.leftovers import remove_leftovers
 
@@ -22,30 +28,76 @@ class Pruner:
         self._scores: dict[int, float] = {}
         self._may_have_leftovers = True
         self._failures: list[CheckpointError] = []
+        self._cleanup, self._lock = Cleanup(), threading.Lock()
+        self._being_saved: int | None = None
+        self._being_deleted: int | None = None
+        self._unannounced: list[int] = []
+        """The steps that are committed, and that `on_saved` has yet to finish with."""
 
-    def before_save(self) -> None:
+    def before_save(self, step: int) -> None:
         """Make room before the first save, and before one that follows a failure."""
-        if self._may_have_leftovers:
-            with self._noting_failure():
-                for step in self._folder.numbered():
-                    with self._noting_failure():
-                        remove_leftovers(self._folder.at(step), had_manifest=step in self._committed)
-            self._report(f"What earlier saves left in {self._folder.storage.path} could not all be deleted.")
-        self._may_have_leftovers = True  # Until this save has committed.
+        storage = self._folder.storage
+        with self._lock:
+            if step == self._being_deleted:
+                raise CheckpointError(
+                    f"Step {step} of {storage.path} is still being deleted, so it cannot be saved yet. Try again later."
+                )
+            self._being_saved = step
+        is_needed, self._may_have_leftovers = self._may_have_leftovers, True  # Until this save has committed.
+        if is_needed:
+            description = f"Deleting what earlier saves left in {storage.path}"
+            self._cleanup.run(self._remove_all_leftovers, description, storage.options)
 
-    def after_commit(self, just_saved: int) -> None:
+    def after_commit(self, just_saved: int, announce: Callable[[], None]) -> None:
+        """Prune, and then call `announce`. The step is not deleted before that has returned."""
+        storage = self._folder.storage
         self._may_have_leftovers = False
+        with self._lock:
+            self._unannounced.append(just_saved)
+            self._being_saved = None
+        description = f"The pruning or on_saved after step {just_saved} of {storage.path}"
+        self._cleanup.run(partial(self._prune_and_announce, just_saved, announce), description, storage.options)
+
+    def close(self) -> None:
+        """Wait for the work that went on in the background, and raise its failure."""
+        if not is_cleaning():
+            self._cleanup.wait()
+
+    def _remove_all_leftovers(self) -> None:
+        with self._noting_failure():
+            for step in self._folder.numbered():
+                with self._noting_failure():
+                    remove_leftovers(self._folder.at(step), had_manifest=step in self._committed)
+        self._report(f"What earlier saves left in {self._folder.storage.path} could not all be deleted.")
+
+    def _prune_and_announce(self, just_saved: int, announce: Callable[[], None]) -> None:
+        try:
+            self._prune(just_saved)
+            announce()
+        finally:
+            with self._lock:
+                self._unannounced.remove(just_saved)
+
+    def _prune(self, just_saved: int) -> None:
         with self._noting_failure():
             unfinished = self._survey(just_saved)
             for step in self._expired(just_saved):
-                self._forget(step)
-                with self._noting_failure():
-                    remove(self._folder.at(step))
+                self._delete_unless_in_use(step)
             for step in unfinished:
                 if step < just_saved:  # A later one began after this manager's first save, so it is someone else's.
                     with self._noting_failure():
                         remove_leftovers(self._folder.at(step))
         self._report(f"Step {just_saved} is saved, but older steps could not all be deleted.")
+
+    def _delete_unless_in_use(self, step: int) -> None:
+        with self._lock:
+            if step == self._being_saved or step in self._unannounced:
+                return
+            self._being_deleted = step
+        self._forget(step)
+        with self._noting_failure():
+            remove(self._folder.at(step))
+        self._being_deleted = None
 
     def _survey(self, just_saved: int) -> list[int]:
         """Bring the committed steps and their scores up to date, and return the other numbered folders."""

@@ -23,6 +23,8 @@ class SaveDecision(NamedTuple):
     signalled: bool = False
     failed: bool = False
     """Whether some rank has yet to raise the failure of the last save."""
+    must_wait: bool = False
+    """Whether the decision has to wait for the save in flight."""
 
 
 class _SaveCall(NamedTuple):
@@ -61,6 +63,11 @@ class SaveTrigger:
             settings = self._folder.storage.path, self._schedule, bool(self._flag.signals)
             call = _SaveCall(step, force, settings, self._flag.look(), pending.has_unseen_failure())
             verdict = exchange.agree(call, partial(self._judge, pending))
+            while verdict.must_wait:
+                # A write may last longer than the timeout, so each rank waits for its own part, and not for rank 0.
+                background.finish()
+                call = call._replace(failed=pending.has_unseen_failure())
+                verdict = exchange.agree(call, partial(self._judge, pending))
             if verdict.failed:
                 pending.join()
                 exchange.agree(None, len)  # A rank that has raised the failure already hears of it again.
@@ -84,7 +91,8 @@ class SaveTrigger:
         due = force or signalled or self._schedule.is_due(step, self._clock() - self._saved_at)
         if not (due or failed or step <= self._latest):
             return SaveDecision(self._latest)
-        background.finish()  # The save in flight may be of a later step, and another manager's.
+        if background.is_in_flight():  # It may be of a later step, and another manager's.
+            return SaveDecision(self._latest, must_wait=True)
         if failed or pending.has_unseen_failure():
             return SaveDecision(self._latest, failed=True)
         found = self._folder.latest()
@@ -98,5 +106,5 @@ class SaveTrigger:
             )
         save = force or (due and step > latest)
         if save:
-            self._pruner.before_save()
+            self._pruner.before_save(step)
         return SaveDecision(latest, save, signalled)

@@ -20,6 +20,7 @@ from functools import partial
 from treeckpt.errors import CheckpointError, shown
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import group_of
+from treeckpt.saving.cleanup import is_cleaning, start_thread
 from treeckpt.saving.pipeline import SaveRequest, logger, open_save
 from treeckpt.saving.snapshot import StagingMemory
 
@@ -91,7 +92,11 @@ _process = _ProcessState()
 
 def is_inside() -> bool:
     """Whether the caller is a callback of the save in flight, which it therefore must not wait for."""
-    return threading.current_thread() is _process.writer
+    return threading.current_thread() is _process.writer or is_cleaning()
+
+
+def is_in_flight() -> bool:
+    return not _process.last.done()
 
 
 def refuse_collective_inside(options: Options) -> None:
@@ -198,13 +203,8 @@ def _launch(pending: PendingSave, owner: object, work: Callable[[], None]) -> Pe
         report()
 
     _process.record(pending, owner)
-    try:
-        if threading.main_thread().is_alive():
-            threading.Thread(target=run, name="treeckpt-save", daemon=False).start()  # Exit waits for it.
-            return pending
-    except RuntimeError:  # No more threads are to be had.
-        pass
-    run()  # The interpreter is exiting, and may not wait for a new thread.
+    if not start_thread(run, "treeckpt-save"):
+        run()
     return pending
 
 

@@ -24,6 +24,7 @@ from treeckpt.live.capture import capture, plain_tree
 from treeckpt.live.naming import GroupIdentity, number_groups
 from treeckpt.options import MiB, Options
 from treeckpt.ranks.exchange import Exchange, agree_on_common, open_exchange, rank_in, same_everywhere
+from treeckpt.saving.cleanup import Cleanup
 from treeckpt.saving.description import (
     Checksums,
     Compared,
@@ -48,7 +49,8 @@ from treeckpt.store.commit import (
     new_attempt,
     prepare_commit,
     read_manifest,
-    remove_superseded,
+    remove_attempts,
+    superseded_by,
 )
 from treeckpt.store.leftovers import remove_leftovers
 from treeckpt.store.manifest import Manifest, encode_tree
@@ -105,10 +107,8 @@ def open_save(options: Options, path: object) -> Iterator[SaveRun]:
             run = SaveRun(exchange, options)
             yield run
     except BaseException as error:
-        if run is not None and run.participant is not None:
-            run.participant.remove_own_files()
-        if run is not None and run.attempt is not None:
-            abandon(run.request.storage, run.attempt, error)
+        if run is not None:
+            Cleanup().run(partial(run.undo, error), "Removing the files of a failed save", options)
         raise
     for message in run.warnings:
         warn(message)
@@ -183,7 +183,7 @@ class SaveRun:
         self.participant.agree_on_outcome(written, partial(self._commit, plan))
         self.warnings = warnings_for(plan, leaves, request.tree)
         if self.attempt is not None:  # The other ranks have their answer, and do not wait for this.
-            self.warnings += remove_superseded(request.storage, self.attempt)
+            self._remove_superseded(request.storage, self.attempt)
 
     def compare(self, accepted: Callable[[], None]) -> tuple[str, _Agreement, dict[str, Entry]]:
         """Agree on the tree's structure. This gives the agreement, its key, and the leaves under their final paths."""
@@ -227,6 +227,13 @@ class SaveRun:
             _agreements.pop(stale, None)
         return agreement.plan, attempt
 
+    def undo(self, error: BaseException) -> None:
+        """Remove what a failed save has written."""
+        if self.participant is not None:
+            self.participant.remove_own_files()
+        if self.attempt is not None:
+            abandon(self.request.storage, self.attempt, error)
+
     def log(self, called: float, blocked: float | None = None) -> None:
         """`called` is when the caller began to wait, by `time.perf_counter`, and `blocked` is for how long."""
         if self.exchange.rank == 0:
@@ -236,6 +243,15 @@ class SaveRun:
                 *(shown(self.request.storage.path), size, seconds, size / seconds),
                 seconds if blocked is None else blocked,
             )
+
+    def _remove_superseded(self, storage: Storage, attempt: Attempt) -> None:
+        try:
+            if names := superseded_by(storage, attempt):
+                description = f"Removing the older files in {shown(storage.path)}"
+                Cleanup().run(partial(remove_attempts, storage, names), description, self._options)
+        except StorageError as error:
+            summary = f"{storage.path} is saved, but the files that it replaces could not all be removed."
+            self.warnings.append(f"{summary} {error}")
 
     def _accept(self, agreement: _Agreement | None, ranks: list[Announcement]) -> Acceptance:
         same_everywhere([rank.path for rank in ranks], "the path")
@@ -273,7 +289,8 @@ class SaveRun:
         self.attempt = new_attempt(request.storage, overwrite=request.overwrite)
         with contextlib.suppress(StorageError):  # The commit tries again, and warns of what it cannot remove.
             folder = request.storage.at(request.storage.path)  # A save through a symbolic link owns what it leads to.
-            remove_leftovers(folder, is_dead=partial(cannot_commit, folder, self.attempt))
+            reclaim = partial(remove_leftovers, folder, is_dead=partial(cannot_commit, folder, self.attempt))
+            Cleanup().run(reclaim, f"Deleting what earlier saves left in {shown(folder.path)}", self._options)
         begin(request.storage, self.attempt)
         return None if plan is agreement.plan else plan, self.attempt.name
 

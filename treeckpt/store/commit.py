@@ -180,20 +180,22 @@ def commit_unknown(storage: Storage, cause: BaseException) -> CommitUnknownError
     )
 
 
-def remove_superseded(storage: Storage, attempt: Attempt) -> list[str]:
-    """After a commit, remove the attempts that can no longer commit. This returns a warning if some are left."""
-    failures: list[StorageError] = []
-    try:
-        for name in attempts_in(storage.list()):
-            if name != attempt.name and _sequence(name) <= _sequence(attempt.name):
-                try:
-                    remove_attempt(storage, name)
-                except StorageError as error:
-                    failures.append(error)
-    except StorageError as error:
-        failures.append(error)
-    summary = f"{storage.path} is saved, but the files that it replaces could not all be removed."
-    return [f"{summary} {error}" for error in failures[:1]]
+def superseded_by(storage: Storage, attempt: Attempt) -> list[str]:
+    """After an attempt's commit, the others that can no longer commit."""
+    others = (name for name in attempts_in(storage.list()) if name != attempt.name)
+    return [name for name in others if _sequence(name) <= _sequence(attempt.name)]
+
+
+def remove_attempts(storage: Storage, names: Iterable[str]) -> None:
+    """One that cannot be removed does not keep the others. The first failure is raised at the end."""
+    failures = []
+    for name in names:
+        try:
+            remove_attempt(storage, name)
+        except StorageError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
 def abandon(storage: Storage, attempt: Attempt, error: BaseException) -> None:

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable
 
 from treeckpt.errors import CorruptCheckpointError, NewerFormatError
-from treeckpt.storage import Storage, StorageError
-from treeckpt.store.commit import attempts_in, may_have_replaced, remove_attempt
+from treeckpt.storage import Storage
+from treeckpt.store.commit import attempts_in, may_have_replaced, remove_attempts
 from treeckpt.store.manifest import MANIFEST, MAX_BYTES, Manifest, index_key
 
 logger = logging.getLogger("treeckpt")
@@ -46,17 +46,11 @@ def remove_leftovers(
     elif unclaimed == attempts:
         # The lock file of a writer that was killed in its commit would block the next save.
         storage.delete(name for name in children if _LOCK_FILE.fullmatch(name))
-    failures = []
     for name in unclaimed:
         logger.info("Deleting %s, which no %s names.", storage.name(name), MANIFEST)
-        try:
-            remove_attempt(storage, name)
-        except StorageError as error:
-            failures.append(error)
+    remove_attempts(storage, unclaimed)
     if is_dead is None:
         storage.remove_if_empty()
-    if failures:
-        raise failures[0]
 
 
 def _committed_attempt(storage: Storage) -> str | None:
