@@ -22,7 +22,7 @@ LAYOUTS = [
     (name, key)
     for name, case in CASES.items()
     for key in ("checkpoint", "checkpoint_with_optimizer")
-    if key in case and name != LOSSY
+    if key in case and name != LOSSY and not name.startswith(("megatron", "orbax", "verl"))  # Those have own files.
 ]
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,13 +16,13 @@ from treeckpt.errors import (
     listed,
     shown,
 )
-from treeckpt.formats import dcp, registered, tutel_files, weights, zero
+from treeckpt.formats import dcp, megatron, registered, tutel_files, weights, zero
 from treeckpt.formats.files import Reading as Reading
 from treeckpt.formats.files import parsing
 from treeckpt.formats.registered import CheckpointFiles
 from treeckpt.storage import PathLike, Storage
 from treeckpt.store.manifest import MANIFEST
-from treeckpt.tree.checkpoint import Checkpoint, Report
+from treeckpt.tree.checkpoint import Checkpoint, LeftOut, Report
 from treeckpt.workers import Task, run_tasks, uncollected
 
 # Each gives `None` for a path that is not in its format. The flag says that the caller named the format.
@@ -31,6 +33,13 @@ _FORMATS: dict[str, Callable[[Reading, str, bool], Checkpoint | None]] = {
     "tutel": tutel_files.read,
     "safetensors": partial(weights.read, "safetensors"),
     "torch": partial(weights.read, "torch"),
+    # These come last, so that they change the tree of no path that the formats above open.
+    "megatron": megatron.read,
+}
+# The formats that give more of a folder than the one that it opens as. Each function gets the path and the name of
+# that one, and says in a few words what its tree leaves out, or gives `None`.
+_FULLER_FORMATS: dict[str, Callable[[Reading, str, str], str | None]] = {
+    "megatron": megatron.left_out,
 }
 _BUILT_IN = ("treeckpt", *_FORMATS)
 
@@ -91,7 +100,7 @@ def read(
             with parsing(path, f"a {name} checkpoint"):
                 found = _FORMATS[name](reading, path, format is not None)
             if found is not None:
-                return found
+                return dataclasses.replace(found, _left_out=_left_out(reading.aside(), path, found.format))
         except CheckpointError as error:
             if name not in _BUILT_IN:
                 if refusal and isinstance(error, registered.DetectionError):  # It must not hide the file's damage.
@@ -111,10 +120,22 @@ def read(
     raise CheckpointNotFoundError(f"{absent} No other tool's format fits it either.{hint}") if exists else absent
 
 
+def _left_out(reading: Reading, path: str, opened_as: str) -> LeftOut | None:
+    """What a fuller format would add to a checkpoint. Damage to that must not keep the checkpoint from opening."""
+    for name, left_out in _FULLER_FORMATS.items():
+        with contextlib.suppress(CheckpointError), parsing(path, f"a {name} checkpoint"):
+            if name != opened_as and (what := left_out(reading, path, opened_as)):
+                return LeftOut(what, name)
+    return None
+
+
 def audit(
     given: PathLike, storage: Storage, absent: CheckpointNotFoundError | None, format: str | None = None
 ) -> Report:
-    """Read every byte of another tool's checkpoint, and list what its format shows to be wrong."""
+    """Read every byte of another tool's checkpoint, and list what its format shows to be wrong.
+
+    Unless a format is named, a folder that holds more than its tree is checked in the format that gives all of it.
+    """
     reading, path = Reading(), storage.absolute(given)
     problems = reading.problems
 
@@ -126,10 +147,14 @@ def audit(
             problems.append(str(error))
 
     try:
-        read(reading, given, storage, format, absent)
+        left_out = read(reading, given, storage, format, absent)._left_out
     except CorruptCheckpointError as error:
+        left_out = None
         if not problems:
             problems.append(str(error))
+    if left_out and format is None:
+        with contextlib.suppress(CheckpointError):  # If that format refuses the layout, the tree is checked alone.
+            return audit(given, storage, None, left_out.format)
     for check in reading.checks:
         attempt(check)
     tasks = [Task(extent.size, partial(attempt, extent.check)) for extent in reading.extents]

@@ -100,6 +100,7 @@ class Summary:
             "world size": str(checkpoint.world_size or ""),
             "saved": "" if time is None else time.strftime("%Y-%m-%d %H:%M:%S %Z").strip(),
             "dtypes": ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in self.dtypes.items()),
+            "also holds": printable(str(checkpoint._left_out or ""), 300),
         }
         return {name: fact for name, fact in facts.items() if fact}
 

@@ -7,7 +7,7 @@ import difflib
 from collections.abc import Iterator, KeysView
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 
@@ -22,6 +22,16 @@ from treeckpt.tree.viewed import Viewed
 
 class _MissingPathError(MismatchError, KeyError):
     __str__ = Exception.__str__  # A `KeyError` would put its message in quotes.
+
+
+class LeftOut(NamedTuple):
+    """What a folder holds beyond the tree that it was opened as, and the format that gives all of it."""
+
+    what: str
+    format: str
+
+    def __str__(self) -> str:
+        return f'{self.what}. Open it with format="{self.format}" for all of it.'
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,6 +73,7 @@ class Checkpoint(Viewed):
     """The paths that were saved from modules, whose names are known to hold no wrapper's."""
     _notes: Notes = field(default_factory=dict)
     """What is known about its parts besides their values."""
+    _left_out: LeftOut | None = None
 
     @cached_property
     def tree(self) -> Any:
@@ -95,6 +106,7 @@ class Checkpoint(Viewed):
         tops = dict.fromkeys(path.partition(".")[0] for path in self)
         raise _MissingPathError(
             f"{self.path} has nothing at {shown(path)}. It has {listed(near or tops) or 'no leaves'}."
+            + (f" Its folder also holds {self._left_out}" if self._left_out else "")
         )
 
     def __contains__(self, key: object) -> bool:
