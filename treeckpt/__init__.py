@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from treeckpt.inspection.diff import Diff
     from treeckpt.live.markers import RNG, PerRank, Sharded, Stages, mark_sharded
     from treeckpt.live.nodes.objects import register
+    from treeckpt.live.trainable import trainable
     from treeckpt.live.wrappers import register_wrapper
     from treeckpt.manager import CheckpointManager
     from treeckpt.tree.checkpoint import Checkpoint, Report
@@ -76,6 +77,7 @@ __all__ = [
     "save",
     "save_async",
     "to_tree",
+    "trainable",
     "transforms",
     "verify",
 ]
@@ -90,6 +92,7 @@ _HOMES = {
     "api.trees": ["abstract", "flatten", "to_tree"],
     "live.markers": ["RNG", "PerRank", "Sharded", "Stages", "mark_sharded"],
     "live.nodes.objects": ["register"],
+    "live.trainable": ["trainable"],
     "live.wrappers": ["register_wrapper"],
     "formats.detect": ["register_format"],
     "manager": ["CheckpointManager"],

@@ -29,6 +29,7 @@ from treeckpt.live.nodes.objects import STATE, ObjectNode, RegisteredNode, objec
 from treeckpt.live.nodes.optimizer import OptimizerNode, optimizer_node, optimizer_of, per_group_lists
 from treeckpt.live.shards import leaves_by_name
 from treeckpt.live.state_notes import object_notes, optimizer_notes
+from treeckpt.live.trainable import TrainablePart, trainable_node
 from treeckpt.tree.bits import digest
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import fingerprint
@@ -159,6 +160,8 @@ def node_for(value: Any, adapters: Sequence[Adapter], rank: int = 0, *, is_templ
         return PerRankNode(value=value, children={rank if value.key is None else value.key: value.value})
     if isinstance(value, Stages):
         return CompoundNode(value=value, kind=None, children=dict(enumerate(value)))
+    if isinstance(value, TrainablePart):
+        return trainable_node(value, node_for(value.module, adapters, rank, is_template=is_template))
     for adapter in adapters:
         if node := adapter.node_for(value, is_template=is_template):
             return node
@@ -234,7 +237,7 @@ class _Walk:
         node = replace(opened, children={}, route=parent.route_of(key), path=parent.path_of(key))
         self._capture.nodes.append(node)
         if isinstance(node, _HOLD_STATE):
-            self._opened[id(node.value)] = opened
+            self._opened[id(value)] = opened
             holder = node
         self._add_children(node, opened.children, depth + 1, holder)
         return node

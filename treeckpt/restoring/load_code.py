@@ -120,7 +120,8 @@ def load_module(code: LoadCode, values: Mapping[str, Any], fill: Fill) -> list[s
             faults.append(f"extra {shown(join(code.path, name))}")
     for module, starts in node.submodules.items():
         for name, tensor in _own_tensors(module).items():
-            if starts[0].startswith(code.scopes) and tensor.is_meta and not is_lazy(tensor):
+            is_wanted = starts[0].startswith(code.scopes) and starts[0] + name not in node.frozen
+            if is_wanted and tensor.is_meta and not is_lazy(tensor):
                 faults.append(f"{shown(join(code.path, starts[0] + name))} is still on the meta device")
     refuse("What the module's load code makes of the saved state does not fit it", faults)
     if outcome.asked_for_versions and (others := _otherwise_without_versions(code, values, fill)):
@@ -207,7 +208,8 @@ class _LoadRun:
         takes_strict = "strict" in inspect.signature(bare.load_state_dict).parameters
         lenient = {"strict": False} if takes_strict and self._code.is_lenient else {}
         # Code that cannot do without the values that stay gets them, and may write to them.
-        given = [self._node.children.get(name) for name in self._code.kept - self._code.withheld]
+        own = self._node.children | self._node.frozen
+        given = [own.get(name) for name in self._code.kept - self._code.withheld]
         kept = [(one, one.detach().clone()) for one in given if isinstance(one, torch.Tensor) and not self._is_trial]
         state = self._state(bare, values)
         with ReadOnUse(self.copies):

@@ -73,7 +73,7 @@ class _ModulePlanner:
                 self._fill_directly(name)
         for name in node.derived:
             self._matching.find(join(self._path, name))
-        reached = {id(live_value(node.children[name])) for name in node.owned}
+        reached = {id(live_value(node.children[name])) for name in node.owned} | set(map(id, node.frozen.values()))
         unreached = [s.names[0] for s in node.shards if s.holder.is_meta and id(s.holder) not in reached]
         if outside := [name for name in unreached if not name.startswith(scopes)]:
             advice = "is on the meta device, where treeckpt cannot replace it: call to_empty first"
@@ -158,7 +158,7 @@ class _ModulePlanner:
                 start = _start_of_value(entry.route, matching, self._path)
                 if name := self._name_of(start):
                     paths.setdefault(name, start)
-        return {name: path for name, path in paths.items() if name not in node.derived}
+        return {name: path for name, path in paths.items() if name not in node.derived and name not in node.frozen}
 
     def _name_of(self, path: str) -> str | None:
         """A path of the source as a name in the module. Wrappers' segments go, unless a real submodule has one."""
@@ -201,7 +201,8 @@ class _ModulePlanner:
         paths = {
             name: path for name, path in self._saved_paths.items() if name.startswith(scopes) and name not in direct
         }
-        kept = frozenset(name for name in [*passed, *paths] if self._stays(name))
+        frozen = frozenset(name for name in node.frozen if name.startswith(scopes))
+        kept = frozen | {name for name in [*passed, *paths] if self._stays(name)}
         values = {name: matching.take(path) for name, path in paths.items()}
         saved = {
             name: self._saved_array(name, value)
@@ -220,7 +221,7 @@ class _ModulePlanner:
             rules=matching.rules,
             scopes=scopes,
             saved=saved,
-            withheld=frozenset(passed),
+            withheld=frozen.union(passed),
             direct=direct,
             kept=kept,
             versions=versions,

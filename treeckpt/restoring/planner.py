@@ -98,7 +98,7 @@ class _TreePlanner:
             return self._fill_compound(node, path)
         if isinstance(node, ModuleNode):
             self._loads.append((path, *module_load(node, path, self.matching, self.arrays, self._adopt_at)))
-            return Constant(node.value)
+            return Constant(node.part or node.value)
         if isinstance(node, OptimizerNode):
             state = self._optimizer(node, path).state()
             return Constant(node.value) if state is None else self._load(path, node, state)

@@ -52,6 +52,8 @@ class ModuleNode(Node):
         load_code: In a template, what `load_code_of` gives for each submodule that has any, by how its names start.
         wrapper_load_hooks: The classes of the wrappers that have load pre-hooks.
         ran_wrapper_hooks: Whether a state-dict hook of a wrapper has made its children.
+        part: What stands for it in the tree, if that is the result of `trainable`.
+        frozen: The items of its state dict that such a part leaves out. They are not among its children.
     """
 
     owned: set[str]
@@ -71,6 +73,8 @@ class ModuleNode(Node):
     load_code: dict[str, str]
     wrapper_load_hooks: list[str]
     ran_wrapper_hooks: bool
+    part: Any = None
+    frozen: dict[str, Any] = field(default_factory=dict)
 
     def device_for(self, tensor: Any, device: torch.device | None) -> torch.device | None:
         """Where one of its tensors goes if it is on the meta device, given the `device` argument of the restore."""
@@ -112,6 +116,9 @@ class ModuleNode(Node):
             # The rest alias the module's memory, which torch does not copy. Left out, some modules zero them.
             state = bare.state_dict()
             state.update(values)
+            for name in self.frozen:
+                if not name.startswith(tuple(self.load_code)):
+                    state.pop(name, None)
             lenient = {"strict": False} if "strict" in inspect.signature(bare.load_state_dict).parameters else {}
             report = bare.load_state_dict(state, **lenient)
         if ignored := values.keys() & getattr(report, "unexpected_keys", ()):
