@@ -135,9 +135,18 @@ class RecordingUnpickler(pickle._Unpickler):
     dispatch: ClassVar[Any] = pickle._Unpickler.dispatch | {pickle.BYTEARRAY8[0]: _load_bytearray}
 
 
-def plain(record: Any, nbytes: int, storage: Callable[[str], Extent]) -> tuple[Any, Notes]:
-    """The tree of a pickle of `nbytes`, and the `_metadata` of its state dicts. `storage` finds a tensor's bytes."""
-    converter = _RecordConverter(nbytes, _TensorRebuilder(storage))
+Special = Callable[[PickledCall, Callable[[Any], Any]], Any]
+"""Gets a call and the function that converts other records. It returns the call's value, or `None` to pass."""
+
+
+def plain(
+    record: Any, nbytes: int, storage: Callable[[str], Extent], special: Special | None = None
+) -> tuple[Any, Notes]:
+    """The tree of a pickle of `nbytes`, and the `_metadata` of its state dicts.
+
+    `storage` finds a tensor's bytes. With `special`, a format gives some calls a meaning of its own.
+    """
+    converter = _RecordConverter(nbytes, _TensorRebuilder(storage), special)
     tree = converter.convert(record)
     return (_without_metadata(tree), notes_in(tree)) if converter.has_metadata else (tree, {})
 
@@ -155,8 +164,8 @@ def _without_metadata(node: Any) -> Any:
 
 
 class _RecordConverter:
-    def __init__(self, nbytes: int, tensors: _TensorRebuilder) -> None:
-        self._tensors = tensors
+    def __init__(self, nbytes: int, tensors: _TensorRebuilder, special: Special | None) -> None:
+        self._tensors, self._special = tensors, special
         self.has_metadata = False
         self._done: dict[int, tuple[Any, Any, int]] = {}
         self._open: set[int] = set()
@@ -194,7 +203,8 @@ class _RecordConverter:
         if isinstance(record, PersistentId):
             return self._tensors.storage(*record.args)
         if isinstance(record, PickledCall):
-            return self._call(record)
+            value = self._special(record, self.convert) if self._special else None
+            return self._call(record) if value is None else value
         if isinstance(record, type) and issubclass(record, PickledCall):
             module, _, name = record.name.rpartition(".")
             known = vars(torch).get(name) if module == "torch" else None

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from treeckpt.errors import MismatchError, UnsupportedLeafError
 from treeckpt.layout.box import Box, Shape
+from treeckpt.layout.placements import LocalShard, shard_at
 from treeckpt.live.wrappers import imported_class
 from treeckpt.tree.leaf import MeshSharding
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
-
-Runs = list[range]
-_Cut = tuple[int, int]  # The dimension that a mesh dimension cuts, and its split factor.
-_Shard = tuple[Shape, list[tuple[Box, Box]]]  # The local shape, and each global box with its place in that.
 
 
 def is_dtensor(value: Any) -> bool:
@@ -54,7 +48,7 @@ def empty_dtensor(shape: Shape, dtype: torch.dtype, device: torch.device, shardi
     return DTensor.from_local(local, *sharding, run_check=False, shape=torch.Size(shape), stride=stride)
 
 
-def _shard(shape: Shape, mesh: DeviceMesh, placements: tuple[Any, ...], as_order: bool) -> _Shard | None:
+def _shard(shape: Shape, mesh: DeviceMesh, placements: tuple[Any, ...], as_order: bool) -> LocalShard | None:
     """This rank's shard, or `None` outside the mesh."""
     for placement in placements:
         if not placement.is_replicate() and not hasattr(placement, "dim"):
@@ -65,45 +59,4 @@ def _shard(shape: Shape, mesh: DeviceMesh, placements: tuple[Any, ...], as_order
     if coordinate is None:
         return None
     cuts = tuple((p.dim, getattr(p, "split_factor", 1)) if hasattr(p, "dim") else None for p in placements)
-    return _shard_at(tuple(coordinate), tuple(mesh.shape), cuts, shape, as_order)
-
-
-@functools.lru_cache(maxsize=1024)
-def _shard_at(coordinate: Shape, mesh: Shape, cuts: tuple[_Cut | None, ...], shape: Shape, as_order: bool) -> _Shard:
-    runs = []
-    for dim, size in enumerate(shape):
-        factors = {axis: cut[1] for axis, cut in enumerate(cuts) if cut and cut[0] % len(shape) == dim}
-        if as_order and (order := _shard_order(factors, mesh)) is not None:
-            factors = dict.fromkeys(order, 1)
-        held = [range(size)] if size else []
-        for axis, factor in factors.items():
-            parts = (_chunk(held, factor, part) for part in range(factor))
-            held = [run for part in parts for run in _chunk(part, mesh[axis], coordinate[axis])]
-        runs.append(held)
-    placed = (zip(held, itertools.accumulate(map(len, held), initial=0), strict=False) for held in runs)
-    boxes = []
-    for choice in itertools.product(*placed):
-        box = Box(tuple(run.start for run, _ in choice), tuple(run.stop for run, _ in choice))
-        boxes.append((box, Box.at([at for _, at in choice], box.shape)))
-    return tuple(sum(map(len, held)) for held in runs), boxes
-
-
-def _shard_order(cuts: dict[int, int], mesh_shape: Sequence[int]) -> list[int] | None:
-    """Read a split factor as "cut after the later mesh dimensions whose sizes multiply to it", if it can be."""
-    order: list[int] = []
-    for axis, factor in reversed(cuts.items()):
-        products = [math.prod(mesh_shape[other] for other in order[:count]) for count in range(len(order) + 1)]
-        if factor not in products:
-            return None
-        order.insert(products.index(factor), axis)
-    return order
-
-
-def _chunk(runs: Runs, count: int, index: int) -> Runs:
-    """The part of some runs that `torch.chunk` would give."""
-    step = -(-sum(map(len, runs)) // count)
-    start, stop, part = index * step, (index + 1) * step, []
-    for run in runs:
-        part.append(run[max(start, 0) : max(stop, 0)])
-        start, stop = start - len(run), stop - len(run)
-    return [run for run in part if run]
+    return shard_at(tuple(coordinate), tuple(mesh.shape), cuts, shape, as_order)
