@@ -17,10 +17,11 @@ _BATCH_BYTES = 4 * MiB
 
 
 class Task(NamedTuple):
-    """One read or write, and the bytes that it moves."""
+    """One read or write, and the bytes that it moves. One that `waits` for a server gets a thread however small it is."""
 
     nbytes: int
     run: Callable[[], object]
+    waits: bool = False
 
 
 def run_tasks(
@@ -158,7 +159,7 @@ def _batched(tasks: Iterable[Task]) -> list[tuple[int, list[Task]]]:
     batches: list[tuple[int, list[Task]]] = []
     nbytes, batch = 0, list[Task]()
     for task in tasks:
-        if batch and nbytes + task.nbytes > _BATCH_BYTES:
+        if batch and (nbytes + task.nbytes > _BATCH_BYTES or task.waits):
             batches.append((nbytes, batch))
             nbytes, batch = 0, []
         nbytes += task.nbytes

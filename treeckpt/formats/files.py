@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import posixpath
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from typing import Any, TypeVar
 
-from treeckpt.errors import CheckpointChangedError, CheckpointError, CorruptCheckpointError, shown
+from treeckpt.errors import CheckpointChangedError, CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, shown
+from treeckpt.formats.findings import Findings
 from treeckpt.options import MiB
-from treeckpt.storage import FileStatus, MissingFileError, Storage, StorageError
+from treeckpt.storage import AccessDeniedError, FileStatus, MissingFileError, Storage, StorageError
+from treeckpt.store.reader import ChunkCache
 from treeckpt.tree.bits import digest
 from treeckpt.tree.notes import Notes
+from treeckpt.workers import Task, run_tasks
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,6 +30,10 @@ ReadExactly = Callable[[Any, int], None]
 """Fills a contiguous buffer from a position."""
 
 _STEP_BYTES = 4 * MiB
+_PAGE_BYTES = 4096  # Smaller reads of a remote file are rounded to pages, which neighbours then share.
+_CACHED_PAGE_BYTES = 8 * MiB
+_ITEMS_AT_ONCE = 256
+_in_parallel = threading.local()
 _MOST_PROBLEMS = 1000  # One stray name can claim any number of ranks.
 _BUILTIN = ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, EOFError, AssertionError
 
@@ -42,33 +51,70 @@ class Reading:
     problems: list[str] = field(default_factory=list)
     notes: list[Notes] = field(default_factory=list)
     """For each file of `torch.save`, the `_metadata` of its state dicts, by their paths in that file."""
+    findings: Findings = field(default_factory=Findings)
+    pages: ChunkCache = field(default_factory=partial(ChunkCache, _CACHED_PAGE_BYTES))
 
     def aside(self) -> Reading:
         """A new record on the same storage, for a look at files that may not belong to the checkpoint."""
-        other = Reading()
+        other = Reading(findings=self.findings, pages=self.pages)
         other.storage = self.storage
         return other
 
     def status(self, path: str) -> FileStatus:
-        """What is at a path. A name that the storage refuses counts as absent, since most are only guesses."""
-        with contextlib.suppress(StorageError, ValueError):
-            storage = self.storage.at(path)
-            return storage.stat("") or FileStatus("broken link" if storage.is_link else None)
+        """What is at a path. Most are only guesses, so a name that a filesystem refuses counts as absent.
+
+        A server's failure is an error, since a file that is passed over could change the tree. Over HTTP, where a
+        folder does not show, the path that is being opened counts as one unless it is a file.
+        """
+        if self.storage.is_local:
+            with contextlib.suppress(StorageError, ValueError):
+                storage = self.storage.at(path)
+                return storage.stat("") or FileStatus("broken link" if storage.is_link else None)
+            return FileStatus(None)
+        status = self.findings.status(path)
+        if status is None:
+            status = self.findings.statuses.setdefault(path, self._remote_status(path))
+        is_unseen_folder = status.kind is None and path == self.storage.path and not self.storage.can_list
+        return FileStatus("folder") if is_unseen_folder else status
+
+    def _remote_status(self, path: str) -> FileStatus:
+        try:
+            return self.storage.at(path).stat("") or FileStatus(None)
+        except AccessDeniedError as error:
+            if self.storage.can_list or not error.may_be_absent:
+                raise
+        except StorageError as error:
+            if not isinstance(error, MissingFileError):
+                raise
+        except CheckpointNotFoundError:
+            raise
+        except CheckpointError:  # No object can have this name.
+            pass
         return FileStatus(None)
 
     def kind(self, path: str) -> str | None:
         return self.status(path).kind
 
-    def names_in(self, folder: str) -> Sequence[str]:
-        """The names in a folder, and none if it is no folder."""
-        return self.storage.at(folder).list() if self.kind(folder) == "folder" else []
+    def names_in(self, folder: str, guesses: Iterable[str] = (), *, deep: bool = False) -> Sequence[str]:
+        """The names in a folder, and none if it is no folder. HTTP cannot list, and gives the `guesses` that are files."""
+        if not self.storage.can_list:
+            names = sorted(guesses)
+            kinds = self.each(self.kind, [f"{folder}/{name}" for name in names])
+            return [name for name, kind in zip(names, kinds, strict=True) if kind == "file"]
+        if self.storage.is_local:
+            return self.storage.at(folder).list(deep=deep) if self.kind(folder) == "folder" else []
+        if (folder, deep) not in self.findings.listings:
+            known = self.findings.status(folder)
+            is_no_folder = known is not None and known.kind != "folder"
+            self.findings.listings[folder, deep] = [] if is_no_folder else self.storage.at(folder).list(deep=deep)
+        return self.findings.listings[folder, deep]
 
     def file(self, path: str, named_by: str = "", *, may_be_empty: bool = False) -> OpenedFile:
         if path not in self.files:
-            file = OpenedFile(self.storage, path, named_by)
+            file = OpenedFile(self, path, named_by)
             if not (file.size or may_be_empty):
                 raise damaged(path, "is empty: it was truncated, or is still being written.")
-            self.files[path] = file
+            self.files.setdefault(path, file)
         return self.files[path]
 
     def member(self, listing: str, name: str) -> OpenedFile:
@@ -79,19 +125,23 @@ class Reading:
 
     def summary(self) -> str:
         """A digest that is the same for two copies of a checkpoint."""
-        files = [(posixpath.basename(path), file.size) for path, file in self.files.items()]
-        return digest(repr((files, [extent.crc for extent in self.extents])).encode())
+        files = sorted((posixpath.basename(path), file.size) for path, file in self.files.items())
+        extents = sorted((extent.file.path, extent.position, extent.crc or 0) for extent in self.extents)
+        return digest(repr((files, [crc for _, _, crc in extents])).encode())
 
     def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Apply a function to all items, so that one error tells of all the damaged files."""
+        """Apply a function to all items, so that one error tells of all the damaged files.
+
+        On remote storage, several threads do this at once, so that their requests overlap.
+        """
         results, problems = [], []
-        for item in items:
-            try:
-                results.append(function(item))
-            except CorruptCheckpointError as error:
-                problems.append(str(error))
+        for outcome in self._outcomes(function, iter(items)):
+            if isinstance(outcome, CorruptCheckpointError):
+                problems.append(str(outcome))
                 if len(problems) == _MOST_PROBLEMS:
                     break
+            else:
+                results.append(outcome)
         if problems:
             self.problems += problems
             if len(problems) > 8:
@@ -99,17 +149,44 @@ class Reading:
             raise CorruptCheckpointError("\n".join(problems))
         return results
 
+    def _outcomes(
+        self, function: Callable[[Item], Result], items: Iterator[Item]
+    ) -> Iterator[Result | CorruptCheckpointError]:
+        def outcome(item: Item) -> Result | CorruptCheckpointError:
+            try:
+                return function(item)
+            except CorruptCheckpointError as error:
+                return error
+
+        def work(number: int, item: Item) -> None:
+            _in_parallel.is_on = True
+            try:
+                found[number] = outcome(item)
+            finally:
+                _in_parallel.is_on = False
+
+        if self.storage.is_local or getattr(_in_parallel, "is_on", False):
+            yield from map(outcome, items)
+        found: dict[int, Result | CorruptCheckpointError] = {}
+        while some := list(itertools.islice(items, _ITEMS_AT_ONCE)):
+            run_tasks((Task(0, partial(work, *each), waits=True) for each in enumerate(some)), self.storage.options)
+            yield from (found.pop(number) for number in range(len(some)))
+
 
 class OpenedFile:
     """A file as it was when it was first seen. Reading any other version of it is an error."""
 
-    def __init__(self, storage: Storage, path: str, named_by: str = "") -> None:
-        self.path = path
-        self._storage = storage.at(path)  # This follows a link such as "last.ckpt", which may move on meanwhile.
-        status = self._storage.stat("")
+    def __init__(self, reading: Reading, path: str, named_by: str = "") -> None:
+        self.path, self._findings, self._pages = path, reading.findings, reading.pages
+        self.is_remote = not reading.storage.is_local
+        # This follows a link such as "last.ckpt", which may move on meanwhile.
+        self._storage = reading.storage.at(path)
+        is_seen = self.is_remote and reading.kind(path) == "file"
+        status = reading.status(path) if is_seen else self._storage.stat("")
         if status is None:
             state = "is a link to a file that is missing" if self._storage.is_link else "is missing"
-            raise damaged(path, f"{state}, but {shown(named_by)} names it." if named_by else f"{state}.")
+            cause = f"{state}, but {shown(named_by)} names it." if named_by else f"{state}."
+            raise damaged(path, cause + (self._storage.absence_advice() if self._storage.can_list else ""))
         if status.kind != "file":
             raise damaged(path, "is not a regular file.")
         self.size, self.version = status.size, status.version
@@ -119,12 +196,17 @@ class OpenedFile:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[ReadExactly]:
+        """For the values of arrays. Headers go through `read`, whose bytes rank 0 passes on to the other ranks."""
+
         def read_exactly(buffer: Any, position: int) -> None:
             view = memoryview(buffer).cast("B")
             self.require_range(position, len(view))
-            if view and not read_into(view, position):
+            if 0 < len(view) < shared_below:
+                view[:] = self.read(position, len(view))
+            elif view and not read_into(view, position):
                 raise changed(self.path)
 
+        shared_below = _PAGE_BYTES if self.is_remote else 0
         try:
             with self._storage.opened("", self.version) as read_into:
                 yield read_exactly
@@ -133,6 +215,24 @@ class OpenedFile:
 
     def read(self, start: int, count: int) -> bytes:
         self.require_range(start, count)
+        key = (self.path, self.version, start, count)
+        data = self._findings.ranges.get(key)
+        if data is None:
+            data = self._from_pages(start, count) if self.is_remote and count < _PAGE_BYTES else self._get(start, count)
+            self._findings.keep(key, data)
+        return data
+
+    def _from_pages(self, start: int, count: int) -> bytes:
+        data = b""
+        while len(data) < count:
+            at = start + len(data)
+            first = at - at % _PAGE_BYTES
+            size = min(_PAGE_BYTES, self.size - first)
+            page = self._pages.get((self.path, self.version, first), size, self._get, first, size)
+            data += page[at - first : start + count - first]
+        return data
+
+    def _get(self, start: int, count: int) -> bytes:
         data = self._storage.read("", start, start + count, self.version)
         if data is None or len(data) != count:
             raise changed(self.path)
@@ -158,7 +258,7 @@ class Extent:
     size: int
     crc: int | None = None
 
-    @cached_property
+    @property
     def start(self) -> int:
         """Where the content begins."""
         return self.position

@@ -30,8 +30,8 @@ _FEWEST_READ_BYTES = 1024
 class RangeStream(io.RawIOBase):
     """A range of an open file, as a stream of its own."""
 
-    def __init__(self, read_into: ReadExactly, start: int, size: int) -> None:
-        self.read_into, self.start, self.size, self._position = read_into, start, size, 0
+    def __init__(self, file: OpenedFile, start: int, size: int) -> None:
+        self.file, self.start, self.size, self._position = file, start, size, 0
 
     def readable(self) -> bool:
         return True
@@ -46,7 +46,7 @@ class RangeStream(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)[: max(0, self.size - self._position)]
         if view:
-            self.read_into(view, self.start + self._position)
+            view[:] = self.file.read(self.start + self._position, len(view))
         self._position += len(view)
         return len(view)
 
@@ -59,8 +59,7 @@ def directory(window: RangeStream) -> list[zipfile.ZipInfo]:
 
 def directory_of(file: OpenedFile) -> list[zipfile.ZipInfo]:
     """The same for an archive that is a whole file."""
-    with file.opened() as read_into:
-        return directory(RangeStream(read_into, 0, file.size))
+    return directory(RangeStream(file, 0, file.size))
 
 
 def members(reading: Reading, file: OpenedFile, infos: list[zipfile.ZipInfo], start: int = 0) -> dict[str, Extent]:
@@ -103,12 +102,16 @@ def _member(file: OpenedFile, info: zipfile.ZipInfo, start: int) -> Extent:
 class _ZipMember(Extent):
     """A member as it is stored. Its position is that of its header."""
 
-    @cached_property
+    _start: int | None = None  # In Python 3.11, a `cached_property` would let only one thread at a time read.
+
+    @property
     def start(self) -> int:
-        mark, name, extra = struct.unpack("<4s22xHH", self.file.read(self.position, 30))
-        if mark != ZIP:
-            raise damaged(self.file.path, f"is damaged: {shown(self.name)} has no header.")
-        return int(self.position + 30 + name + extra)
+        if self._start is None:
+            mark, name, extra = struct.unpack("<4s22xHH", self.file.read(self.position, 30))
+            if mark != ZIP:
+                raise damaged(self.file.path, f"is damaged: {shown(self.name)} has no header.")
+            self._start = int(self.position + 30 + name + extra)
+        return self._start
 
 
 class _Inflater:
@@ -155,7 +158,7 @@ class _InflatedMember(OpenedFile):
 
     def __init__(self, deflated: Extent, size: int, crc: int) -> None:
         self.path, self.version, self.size = deflated.file.path, deflated.file.version, size
-        self._deflated, self._crc = deflated, crc
+        self._deflated, self._crc, self.is_remote = deflated, crc, deflated.file.is_remote
         self._kept: dict[int, _Inflater] = {}
         self._lock = threading.Lock()  # Without it, every thread would inflate all that lies before its part.
 

@@ -18,6 +18,7 @@ from treeckpt.live.nodes.containers import PerRankNode
 from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import Exchange, same_everywhere
+from treeckpt.restoring.opening import FoundByRank0, Opener
 from treeckpt.storage import PathLike, Storage, storage_at
 from treeckpt.store.commit import manifest_at
 from treeckpt.store.reader import Reader
@@ -105,9 +106,9 @@ class RestoreCall(NamedTuple):
 
 
 class Opening(NamedTuple):
-    """The answer: the manifest or why there is none, and all ranks' keys. Ranks with like templates share `wanted`."""
+    """The answer: what rank 0 has found at the path, and all ranks' keys. Ranks with like templates share `wanted`."""
 
-    manifest: bytes | CheckpointNotFoundError | None
+    found: FoundByRank0 | None
     wanted: list[Keys]
     held: Keys
 
@@ -117,18 +118,16 @@ def open_source(
 ) -> Source:
     """The source as this rank sees it. Without `read`, no `on_resize` function is called, and its value is kept.
 
-    Rank 0 reads the manifest for all, so that all read the same checkpoint even if it is being replaced.
+    Rank 0 reads the manifest or the headers for all, so that all read the same checkpoint even if it is being replaced.
     """
     call = f"restore, share_reads={options.share_reads}" if read else "plan"
     wanted = {node.path: next(iter(node.children)) for node in template.nodes_of(PerRankNode)}
     if isinstance(given, str | os.PathLike):
         storage = storage_at(given, options)
-        opening = exchange.agree(RestoreCall(call, storage.path, wanted, {}), partial(_open, storage))
-        if isinstance(opening.manifest, bytes):
-            checkpoint = Reader(storage, opening.manifest).checkpoint()
-        else:
-            checkpoint = _foreign(given, storage, opening.manifest, exchange)
-        source = source_of(checkpoint, exchange.rank, at)
+        opener = Opener(given, storage, exchange)
+        opening = exchange.agree(RestoreCall(call, storage.path, wanted, {}), partial(_open, opener))
+        assert opening.found is not None
+        source = source_of(opener.checkpoint(opening.found), exchange.rank, at)
         source = replace(source, common=source.entries)
     else:
         source = source_of(given, exchange.rank, at)
@@ -137,7 +136,7 @@ def open_source(
     return _with_own_values(source, template, opening, exchange, read)
 
 
-def _open(storage: Storage | None, ranks: list[RestoreCall]) -> Opening:
+def _open(opener: Opener | None, ranks: list[RestoreCall]) -> Opening:
     same_everywhere([rank.call for rank in ranks], "the call")
     same_everywhere([rank.path for rank in ranks], "the path")
     wanted: dict[tuple[str | None, ...], Keys] = {}
@@ -148,34 +147,7 @@ def _open(storage: Storage | None, ranks: list[RestoreCall]) -> Opening:
             alike.setdefault(path, set()).add(key)
         for path, keys in rank.held.items():
             held.setdefault(path, set()).update(keys)
-    return Opening(None if storage is None else manifest_at(storage), list(wanted.values()), held)
-
-
-def _foreign(
-    path: PathLike, storage: Storage, absent: CheckpointNotFoundError | None, exchange: Exchange
-) -> Checkpoint:
-    """Every rank opens the files, which may be a copy on its own node, and all then compare what they saw."""
-    from treeckpt.formats import detect
-
-    def require_same(outcomes: list[str | CheckpointError]) -> None:
-        for rank, outcome in enumerate(outcomes):
-            if isinstance(outcome, CheckpointError):
-                raise type(outcome)(f"On rank {rank}: {outcome}") if rank else outcome
-            if outcome != outcomes[0]:
-                raise RankError(f"Ranks 0 and {rank} see different files at {shown(storage.path)}.")
-
-    reading = detect.Reading()
-    outcome: str | CheckpointError
-    try:
-        checkpoint = detect.read(reading, path, storage, None, absent)
-        outcome = reading.summary()
-    except CheckpointError as error:
-        outcome = error
-    exchange.agree(outcome, require_same)
-    if exchange.size > 1:  # If a file was replaced between two ranks' visits, the earlier one sees that now.
-        for file in reading.files.values():
-            file.require_unchanged()
-    return checkpoint
+    return Opening(None if opener is None else opener.look(), list(wanted.values()), held)
 
 
 def _below(source: Source, prefix: str) -> Source:

@@ -2,29 +2,65 @@
 
 import os
 import re
+from collections.abc import Callable
 
-from treeckpt.errors import CheckpointError, SettingError
+from treeckpt.errors import CheckpointError, SettingError, shown
 from treeckpt.options import Options
-from treeckpt.storage.base import FileStatus, MissingFileError, PathLike, Storage, StorageError
+from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError, PathLike, Storage, StorageError
 from treeckpt.storage.local import LocalStorage, accessing, fsync
 from treeckpt.storage.object_store import ObjectStorage
+from treeckpt.storage.urls import without_credentials
 
-__all__ = ["FileStatus", "MissingFileError", "PathLike", "Storage", "StorageError", "accessing", "fsync", "storage_at"]
+__all__ = [
+    "AccessDeniedError",
+    "FileStatus",
+    "MissingFileError",
+    "PathLike",
+    "Storage",
+    "StorageError",
+    "accessing",
+    "fsync",
+    "storage_at",
+]
 
-_BY_SCHEME: dict[str, type[Storage]] = {"s3": ObjectStorage, "gs": ObjectStorage}
+
+def _web(url: str, options: Options) -> Storage:
+    from treeckpt.storage.web import WebStorage  # The HTTP client would add to the start of every command.
+
+    return WebStorage(url, options)
+
+
+def _hub(url: str, options: Options) -> Storage:
+    from treeckpt.storage.hub import HubStorage
+
+    return HubStorage(url, options)
+
+
+_BY_SCHEME: dict[str, Callable[[str, Options], Storage]] = {
+    "s3": ObjectStorage,
+    "gs": ObjectStorage,
+    "http": _web,
+    "https": _web,
+    "hf": _hub,
+}
 
 
 def storage_at(path: PathLike, options: Options) -> Storage:
-    """The storage that serves a local path or a URL."""
+    """The storage that serves a local path or a URL. A `Storage` is a path too, which keeps its credentials."""
+    if isinstance(path, Storage):
+        return path.with_options(options)
     if not isinstance(path, str | bytes | os.PathLike):
         raise SettingError(f"A path is a str or a PathLike, not a {type(path).__name__}. Check the arguments' order.")
     text = os.fsdecode(path)
+    url = re.match(r"\s*([A-Za-z][A-Za-z0-9+]*):(//?)", text)
+    is_ours = url is not None and url[1].lower() in _BY_SCHEME
+    name = shown(without_credentials(text)) if url and (is_ours or url[2] == "//") else text
     if not text or "\0" in text:
-        raise CheckpointError("The path is empty." if not text else f"The path {text!r} holds a null character.")
-    if re.match(r"(s3|gs):/(?!/)", text):
-        raise CheckpointError(f"{text} has lost a slash, as a URL does in pathlib.Path. Pass the URL as a str.")
-    url = re.match(r"([A-Za-z][A-Za-z0-9+]*)://", text)
-    kind = _BY_SCHEME.get(url[1].lower()) if url else LocalStorage
-    if kind is None:
-        raise CheckpointError(f"{text} is a URL, and the only ones supported are s3:// and gs://.")
-    return kind(text, options)
+        raise CheckpointError("The path is empty." if not text else f"The path {name!r} holds a null character.")
+    if url and is_ours and url[2] == "/":
+        raise CheckpointError(f"{name} has lost a slash, as a URL does in pathlib.Path. Pass the URL as a str.")
+    if url is None or url[2] == "/":
+        return LocalStorage(text, options)
+    if not is_ours:
+        raise CheckpointError(f"{name} is a URL, and the only ones supported are s3://, gs://, http(s):// and hf://.")
+    return _BY_SCHEME[url[1].lower()](text.lstrip(), options)

@@ -15,11 +15,11 @@ import tensorstore as ts
 from treeckpt.errors import CheckpointError, shown
 from treeckpt.options import Options
 from treeckpt.storage.aws import S3Configuration, configuration_state, files_written
-from treeckpt.storage.base import FileStatus, Storage, StorageError, claim_tensorstore, wait
+from treeckpt.storage.base import REQUEST_SECONDS, FileStatus, Storage, StorageError, claim_tensorstore, wait
 from treeckpt.storage.gcs import GcsListing
+from treeckpt.storage.urls import without_credentials
 
 _SIZE_LIMIT = 1 << 46  # No object store takes an object of this size.
-REQUEST_SECONDS = 300.0
 FIRST_CONTACT_SECONDS = 10.0
 # TensorStore's own default retries for a quarter of an hour, which looks like a hang. Two minutes outlast the
 # 503s with which S3 answers a burst on a new prefix.
@@ -36,6 +36,11 @@ class ObjectStorage(Storage):
         scheme, _, rest = path.partition("://")
         bucket, *parts = rest.split("/")
         scheme, parts = scheme.lower(), [part for part in parts if part]
+        if "@" in bucket or (":" in bucket and "@" in rest):
+            raise CheckpointError(
+                f"{shown(without_credentials(path))} was given with credentials, which {scheme}:// does not take in "
+                "the URL. Put them in the environment or in the cloud's configuration files."
+            )
         if not bucket or {".", ".."} & set(parts):
             form = f"{scheme}://bucket/folder"
             raise CheckpointError(f"{path} is not of the form {form}, without '.' or '..' as a folder.")

@@ -1,0 +1,242 @@
+"""The files of one commit of a model on the Hugging Face Hub.
+
+huggingface_hub supplies the endpoint, the token, the commit and the cache. A file that is in the cache is read from
+there, and any other by ranges, as from any web server. So nothing is added to the cache.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+from urllib.parse import quote, unquote
+
+import tensorstore as ts
+
+from treeckpt.errors import CheckpointError, CheckpointNotFoundError, shown, warn
+from treeckpt.options import Options
+from treeckpt.storage.base import REQUEST_SECONDS, FileStatus, MissingFileError, Storage, StorageError
+from treeckpt.storage.local import LocalStorage
+from treeckpt.storage.requests import PASSING_STATUSES, PassingError, RequestError, basic_authorization, retrying
+from treeckpt.storage.urls import scrubbed, without_credentials
+from treeckpt.storage.web import WebStorage
+from treeckpt.storage.web_file import WebFile
+
+Token = str | bool | None
+"""As huggingface_hub takes it: `None` for the one that is logged in, if any, and `False` for none."""
+
+_URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?", re.ASCII | re.IGNORECASE)
+_LOG_IN = "If it is private or gated, get access to it, and log in with `hf auth login` or set HF_TOKEN."
+
+
+class Commit(NamedTuple):
+    """A commit's hash and files. Where the Hub was not asked, `is_whole` is false: these are only the cached files."""
+
+    hash: str
+    names: frozenset[str]
+    is_whole: bool
+
+
+@dataclass
+class _Repository:
+    """What the storages of one opening share. The commit is looked up on first use, and then stays."""
+
+    id: str
+    revision: str | None
+    commit: Commit | None = None
+
+
+class HubStorage(WebStorage):
+    """The files at `hf://owner/name[@revision][/subfolder]`."""
+
+    can_list = True
+
+    def __init__(self, path: str, options: Options, token: Token = None) -> None:
+        url = _URL.fullmatch(path)
+        parts = [part for part in (url[3] or "").split("/") if part] if url else []
+        if not url or {".", ".."} & set(parts) or "?" in path or not path.isprintable():
+            raise CheckpointError(
+                f"{shown(without_credentials(path))} is not of the form hf://owner/name[@revision][/subfolder]."
+            )
+        if url[1].startswith(("datasets/", "spaces/", "buckets/")):
+            raise CheckpointError(f"{path} is no model, and hf:// is for models. Pass the https:// URL of its file.")
+        self._server = f"hf://{url[1]}@{url[2]}" if url[2] else f"hf://{url[1]}"
+        Storage.__init__(self, "/".join([self._server, *parts]), options)
+        self.deadline = min(options.timeout, REQUEST_SECONDS)
+        self._repository = _Repository(url[1], url[2] and unquote(url[2]))
+        self._token, self._query, self._files = token, "", {}
+        self._headers = _headers(token)
+
+    @classmethod
+    def of(
+        cls,
+        repository: str,
+        options: Options,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        token: Token = None,
+    ) -> HubStorage:
+        """The storage for the arguments of `from_pretrained`."""
+        at = f"@{quote(revision, safe='')}" if revision else ""
+        return cls(f"hf://{repository}{at}/{subfolder or ''}", options, token)
+
+    def pinned(self) -> Commit:
+        repository = self._repository
+        if repository.commit is None:
+            repository.commit = _look_up(repository, self._server, self._token, self.deadline)
+        return repository.commit
+
+    def pin(self, state: Any) -> None:
+        self._repository.commit = state
+
+    def absence_advice(self) -> str:
+        if self.pinned().is_whole:
+            return ""
+        return (
+            " Only Hugging Face's cache was searched, since the Hub is out of reach or HF_HUB_OFFLINE is set. "
+            f"`hf download {self._repository.id}` fills the cache."
+        )
+
+    def stat(self, key: str) -> FileStatus | None:
+        """A file's version is the commit, which is the same for ranks with and without it in their cache."""
+        commit, name = self.pinned(), self._in_repository(self.name(key))
+        if name not in commit.names:
+            return FileStatus("folder") if not name or self.list(key) else None
+        cached = self._cached(name)
+        status = cached.stat("") if cached else super().stat(key)
+        if status is None:
+            raise StorageError(f"Could not read {shown(self.name(key))}: the Hub lists the file, and does not send it.")
+        return status._replace(version=(commit.hash, status.size))
+
+    def exists(self, key: str) -> bool:
+        return self._in_repository(self.name(key)) in self.pinned().names
+
+    def list(self, folder: str = "", *, deep: bool = False) -> Sequence[str]:
+        prefix = f"{self._in_repository(self.name(folder))}/".lstrip("/")
+        names = [name.removeprefix(prefix) for name in self.pinned().names if name.startswith(prefix)]
+        return sorted(names if deep else {name.partition("/")[0] for name in names})
+
+    def _read_into(self, key: str, out: memoryview, start: int, version: Hashable) -> int:
+        if not self.exists(key):
+            raise MissingFileError(f"{shown(self.name(key))} is missing.")
+        cached = self._cached(self._in_repository(self.name(key)))
+        if cached is None:
+            size = None if version is None else cast(tuple[str, int], version)[1]
+            return self._file(key).read_unchanged_into(out, start, size)
+        status = cached.stat("")
+        if status is None or version not in (None, (self.pinned().hash, status.size)):
+            raise MissingFileError(f"{shown(self.name(key))} has changed in Hugging Face's cache.")
+        out = out[: max(status.size - start, 0)]
+        with cached.opened("", status.version) as read_into:
+            return len(out) if read_into(out, start) else 0
+
+    def _file(self, key: str) -> WebFile:
+        if _library().is_offline_mode():
+            name = shown(self.name(key))
+            raise StorageError(f"Could not read {name}: it is not in Hugging Face's cache, and HF_HUB_OFFLINE is set.")
+        return super()._file(key)
+
+    def _url(self, name: str) -> str:
+        hub, repository = _library(), self._repository
+        settings = {"revision": self.pinned().hash, "endpoint": hub.constants.ENDPOINT}
+        return str(hub.hf_hub_url(repository.id, self._in_repository(name), **settings))
+
+    def _in_repository(self, path: str) -> str:
+        return path.removeprefix(self._server).lstrip("/")
+
+    def _cached(self, name: str) -> LocalStorage | None:
+        path = f"{_snapshot(self._repository.id, self.pinned().hash)}/{name}"
+        return LocalStorage(path, self.options) if os.path.isfile(path) else None
+
+
+def _library() -> Any:
+    try:
+        import huggingface_hub
+    except ImportError as error:
+        raise CheckpointError("hf:// needs huggingface_hub. Install it with: pip install 'treeckpt[hub]'") from error
+    return huggingface_hub
+
+
+def _headers(token: Token) -> dict[str, str]:
+    hub = _library()
+    try:
+        headers: dict[str, str] = hub.utils.build_hf_headers(token=token, library_name="treeckpt")
+    except hub.errors.LocalTokenNotFoundError as error:
+        raise CheckpointError(str(error)) from error
+    if not all(value.isascii() and value.isprintable() for value in headers.values()):
+        raise CheckpointError("The Hugging Face token holds a line break, or another character that no token has.")
+    if authorization := basic_authorization(hub.constants.ENDPOINT):
+        headers["authorization"] = authorization
+    return headers
+
+
+def _snapshot(repository: str, commit: str) -> str:
+    """The folder in which the cache keeps the files of a commit."""
+    hub = _library()
+    folder = hub.file_download.repo_folder_name(repo_id=repository, repo_type="model")
+    return f"{os.path.expanduser(hub.constants.HF_HUB_CACHE)}/{folder}/snapshots/{commit}"
+
+
+def _look_up(repository: _Repository, path: str, token: Token, seconds: float) -> Commit:
+    """Ask the Hub for the commit. If it is out of reach, take the one in the cache, as huggingface_hub does.
+
+    `resolve_revision` would move the cache's branch to a commit whose files are not there, and break offline use.
+    """
+    hub = _library()
+    cached = _cached_commit(repository)
+    if hub.is_offline_mode():
+        if cached is None:
+            raise StorageError(
+                f"Could not read {path}: it is not in Hugging Face's cache, and HF_HUB_OFFLINE is set. "
+                f"`hf download {repository.id}` fills the cache."
+            )
+        return cached
+
+    def ask() -> Commit | CheckpointError:
+        """A refusal is returned, so that it is not chained to an error that holds the request."""
+        try:
+            timeout = min(seconds, hub.constants.HF_HUB_ETAG_TIMEOUT)
+            info = hub.HfApi().model_info(repository.id, revision=repository.revision, token=token, timeout=timeout)
+        except hub.errors.GatedRepoError:
+            return StorageError(f"Could not read {path}: the Hub denies access to it. {_LOG_IN}")
+        except hub.errors.RevisionNotFoundError:
+            return CheckpointNotFoundError(f"There is no checkpoint at {path}: the model has no such revision.")
+        except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
+            return CheckpointNotFoundError(f"There is no checkpoint at {path}: the Hub shows no such model. {_LOG_IN}")
+        except hub.errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            if status in PASSING_STATUSES:
+                raise PassingError(f"the Hub answered HTTP {status}") from None
+            kind = CheckpointNotFoundError if status == 404 else StorageError
+            return kind(f"Could not read {path}: the Hub answered HTTP {status}. {_LOG_IN}")
+        except Exception as error:  # Its HTTP client's errors, and those of a reply that is not the Hub's.
+            raise RequestError(f"the Hub is out of reach ({type(error).__name__}: {scrubbed(str(error))})") from None
+        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
+            raise RequestError("the Hub's answer names no commit")
+        names = (file.rfilename for file in info.siblings or ())
+        return Commit(info.sha, frozenset(name for name in names if ".." not in name.split("/")), True)
+
+    try:
+        found = retrying(f"read {path}", ask, seconds)
+    except StorageError:
+        if cached is None:
+            raise
+        warn(f"The Hub is out of reach, so {path} is read from Hugging Face's cache, at the commit {cached.hash}.")
+        return cached
+    if isinstance(found, CheckpointError):
+        raise found
+    return found
+
+
+def _cached_commit(repository: _Repository) -> Commit | None:
+    hub = _library()
+    try:
+        commit = hub.HfApi().resolve_revision(repository.id, revision=repository.revision, local_files_only=True)
+    except (hub.errors.RevisionResolutionError, ValueError, OSError):
+        return None
+    names = LocalStorage(_snapshot(repository.id, commit.resolved), Options()).list(deep=True)
+    return Commit(commit.resolved, frozenset(names), False) if names else None

@@ -1,0 +1,43 @@
+"""Keeps the credentials of a URL, which are its user, password and query, out of everything that is shown."""
+
+import contextlib
+import contextvars
+import logging
+import re
+from collections.abc import Iterator
+
+_URL_IN_TEXT = re.compile(r"https?://[^\s'\"]+", re.IGNORECASE)
+_is_requesting = contextvars.ContextVar("is_requesting", default=False)
+
+
+def without_credentials(url: str) -> str:
+    """A URL as messages show it. It may be malformed, so all that precedes its last `@` counts as a password.
+
+    >>> without_credentials("https://ada:se/cret@example.org/model.pt?signature=1")
+    'https://example.org/model.pt'
+    """
+    scheme, rest = re.split(r"(?<=:/)(?!/)|(?<=://)", url, maxsplit=1)
+    if "?" in rest.rpartition("@")[0]:  # The `@` may be in the query, or the `?` in the password.
+        return f"{scheme}..."
+    return scheme + re.split(r"[?#]", rest.rpartition("@")[2])[0]
+
+
+def scrubbed(text: str) -> str:
+    """Another library's message, without the credentials of the URLs in it."""
+    return _URL_IN_TEXT.sub(lambda url: without_credentials(url[0]), text)
+
+
+@contextlib.contextmanager
+def unlogged() -> Iterator[None]:
+    """Drop what urllib3 logs on this thread, since it gives the query of each request."""
+    for name in ("urllib3.connectionpool", "urllib3.connection"):
+        logging.getLogger(name).addFilter(_is_someone_elses)
+    token = _is_requesting.set(True)
+    try:
+        yield
+    finally:
+        _is_requesting.reset(token)
+
+
+def _is_someone_elses(record: logging.LogRecord) -> bool:
+    return not _is_requesting.get()
