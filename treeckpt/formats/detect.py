@@ -16,7 +16,7 @@ from treeckpt.errors import (
     listed,
     shown,
 )
-from treeckpt.formats import dcp, megatron, registered, tutel_files, weights, zero
+from treeckpt.formats import dcp, megatron, registered, trainer_folders, tutel_files, weights, zero
 from treeckpt.formats.files import Reading as Reading
 from treeckpt.formats.files import parsing
 from treeckpt.formats.registered import CheckpointFiles
@@ -35,11 +35,15 @@ _FORMATS: dict[str, Callable[[Reading, str, bool], Checkpoint | None]] = {
     "torch": partial(weights.read, "torch"),
     # These come last, so that they change the tree of no path that the formats above open.
     "megatron": megatron.read,
+    "trainer": trainer_folders.read_trainer,
+    "accelerate": trainer_folders.read_accelerate,
 }
 # The formats that give more of a folder than the one that it opens as. Each function gets the path and the name of
 # that one, and says in a few words what its tree leaves out, or gives `None`.
 _FULLER_FORMATS: dict[str, Callable[[Reading, str, str], str | None]] = {
     "megatron": megatron.left_out,
+    "trainer": trainer_folders.trainer_left_out,
+    "accelerate": trainer_folders.accelerate_left_out,
 }
 _BUILT_IN = ("treeckpt", *_FORMATS)
 
