@@ -1,5 +1,6 @@
 """Every rank learns the true outcome of a save, on real processes with a real store. tests/simulation has many more."""
 
+import logging.handlers
 import os
 import signal
 import threading
@@ -15,6 +16,7 @@ from tests.helpers import assert_same
 from tests.launch import launch
 from tests.long_runs.scenes import outcome
 from tests.store.trees import files
+from treeckpt.storage import StorageError
 from treeckpt.storage.local import LocalStorage
 from treeckpt.store.zarr import ZarrArray
 
@@ -23,6 +25,12 @@ BRIEF = treeckpt.Options(timeout=3, pack_below=0)
 
 def rows(value):
     return treeckpt.Sharded(torch.full((1, 3), value), (2, 3), (dist.get_rank(), 0))
+
+
+def join_cleanup_threads():
+    for thread in threading.enumerate():
+        if thread.name == "treeckpt-cleanup":
+            thread.join()
 
 
 def with_one_rank_held(slow, owner, method, call):
@@ -37,9 +45,7 @@ def with_one_rank_held(slow, owner, method, call):
     dist.barrier()
     with mock.patch.object(owner, method, held if dist.get_rank() == slow else real):
         result = outcome(call)
-        for thread in threading.enumerate():
-            if thread.name == "treeckpt-cleanup":  # Slow deleting outlasts the call.
-                thread.join()
+        join_cleanup_threads()  # Slow deleting outlasts the call.
     if dist.get_rank() != slow:
         dist.barrier()
     dist.barrier()
@@ -108,6 +114,10 @@ def _slow_managers(folder):
     with mock.patch.object(ZarrArray, "write", slow_write), manager:
         for step in (1, 2):
             manager.save(step, rows(step))
+        manager.wait()
+        pauses.append(2)
+        manager.save(3, rows(3))
+        results["another manager"] = treeckpt.CheckpointManager(folder / "writes", options=options).restore(None)
     return results
 
 
@@ -116,7 +126,8 @@ def test_a_slow_callback_or_a_long_write_does_not_fail_the_next_save(tmp_path):
     assert first["while uploading"] == second["while uploading"] == [1, 2, 3]
     assert first["seen"] == [(1, 1), (2, 2), (3, 3)]
     assert (str(first["close"]), second["close"]) == ("the upload failed", None)
-    assert (os.listdir(tmp_path / "uploads"), sorted(os.listdir(tmp_path / "writes"))) == (["3"], ["1", "2"])
+    assert (os.listdir(tmp_path / "uploads"), sorted(os.listdir(tmp_path / "writes"))) == (["3"], ["1", "2", "3"])
+    assert first["another manager"].tolist() == second["another manager"].tolist() == [[3, 3, 3]] * 2
 
 
 def _save_a_step_that_is_being_deleted(folder):
@@ -136,6 +147,53 @@ def test_a_step_is_not_saved_into_a_folder_that_is_being_deleted(tmp_path):
     for message in launch(2, _save_a_step_that_is_being_deleted, tmp_path):
         assert "Step 1" in message and "is still being deleted" in message
     assert os.listdir(tmp_path) == ["2"]
+
+
+def _failed_saves_beside_a_slow_callback(folder):
+    options, results = treeckpt.Options(timeout=1.5), {}
+    may_return, check_replace = threading.Event(), LocalStorage.check_replace
+    full_disk = mock.patch.object(ZarrArray, "write", side_effect=StorageError("the disk is full"))
+
+    def let_the_deleting_run(*arguments):
+        """The deleting of leftovers has waited behind the callback, and comes just as the save has made its folder."""
+        check_replace(*arguments)
+        may_return.set()
+        join_cleanup_threads()
+
+    manager = treeckpt.CheckpointManager(folder / "a", on_saved=lambda *_: may_return.wait(60), options=options)
+    manager.save(1, rows(1))
+    manager.wait()
+    with full_disk:
+        manager.save(2, rows(2))
+        outcome(manager.wait)
+    with mock.patch.object(LocalStorage, "check_replace", let_the_deleting_run):
+        manager.save(3, rows(3))
+        results["next save"] = outcome(manager.close)
+
+    def upload(step, path):
+        may_return.wait(60)
+        time.sleep(0.3)
+        raise OSError("the upload failed")
+
+    may_return.clear()
+    manager = treeckpt.CheckpointManager(folder / "b", on_saved=upload, options=options)
+    manager.save(1, rows(1))
+    manager.wait()
+    logging.getLogger("treeckpt").addHandler(log := logging.handlers.BufferingHandler(100))
+    with full_disk:
+        manager.save(2, rows(2))
+        may_return.set()
+        results["close"] = outcome(manager.close)
+    results["log"] = [record.getMessage() for record in log.buffer]
+    return results
+
+
+def test_late_deleting_spares_a_save_that_is_starting_and_a_late_failure_is_not_lost(tmp_path):
+    first, second = launch(2, _failed_saves_beside_a_slow_callback, tmp_path)
+    assert first["next save"] is second["next save"] is None
+    assert treeckpt.restore(None, tmp_path / "a/3").tolist() == [[3, 3, 3]] * 2
+    assert "the disk is full" in str(first["close"])
+    assert any("after step 1" in line and "the upload failed" in line for line in first["log"])
 
 
 def _troubled_store_and_storage(folder):

@@ -175,8 +175,7 @@ class CheckpointManager:
         """Wait, give the signals back to their handlers, and free the staging memory. Reading still works."""
         self._closed = True
         try:
-            self.wait()
-            self._pruner.close()
+            self._pruner.finish(self._pending)
         finally:
             self._flag.close()
             background.release()

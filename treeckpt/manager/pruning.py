@@ -13,7 +13,8 @@ from functools import partial
 from treeckpt.errors import CheckpointError, warn
 from treeckpt.manager.folder import Folder
 from treeckpt.manager.policy import Retention
-from treeckpt.saving.cleanup import Cleanup, is_cleaning
+from treeckpt.saving.background import PendingSave, is_inside
+from treeckpt.saving.cleanup import Cleanup
 from treeckpt.store.commit import remove
 from treeckpt.store.leftovers import remove_leftovers
 
@@ -58,10 +59,13 @@ class Pruner:
         description = f"The pruning or on_saved after step {just_saved} of {storage.path}"
         self._cleanup.run(partial(self._prune_and_announce, just_saved, announce), description, storage.options)
 
-    def close(self) -> None:
-        """Wait for the work that went on in the background, and raise its failure."""
-        if not is_cleaning():
+    def finish(self, pending: PendingSave) -> None:
+        """Wait for the last save and the work that went on in the background. Only then raise a failure of either."""
+        if not is_inside():
+            pending.wait()
             self._cleanup.wait()
+            pending.raise_unseen()
+            self._cleanup.raise_failure()
 
     def _remove_all_leftovers(self) -> None:
         with self._noting_failure():

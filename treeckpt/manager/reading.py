@@ -20,12 +20,12 @@ def find_step(folder: Folder, step: int | None, pending: background.PendingSave,
 
     def pick(asked: list[tuple[str, int | None]]) -> int | None:
         same_everywhere(asked, "the directory and step")
-        background.finish()  # Another manager's save may be about to prune what is now the latest step.
         return folder.find(step)
 
     background.refuse_collective_inside(options)
     with open_exchange(options, "manager") as exchange:
         pending.join()
+        background.finish()  # Another manager's save may be about to prune what is now the latest step.
         return exchange.agree((folder.storage.path, step), pick)
 
 

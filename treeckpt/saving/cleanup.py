@@ -11,6 +11,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import group_of
@@ -52,28 +53,38 @@ class Cleanup:
         """
         group = group_of(options)
         is_alone = group is None or group.size() == 1
+        is_late = threading.Event()
         with self._lock:
-            self._waiting.append(work)
+            self._waiting.append(partial(self._keep_failure, work, description, is_late))
             was_busy, self._is_busy = self._is_busy, True
         if not was_busy and (is_alone or not start_thread(self._do_waiting_work, "treeckpt-cleanup")):
             self._do_waiting_work()
         if not self.wait(math.inf if is_alone else options.timeout / 2):
+            is_late.set()
             logger.warning("%s has taken over %g s, and goes on in the background.", description, options.timeout / 2)
+        self.raise_failure()
 
     def wait(self, seconds: float = math.inf) -> bool:
-        """Return whether all work has ended in this time, and raise a failure that has not been raised yet."""
-        has_ended = any(not self._is_busy for _ in polls(seconds))
+        """Return whether all work has ended in this time."""
+        return any(not self._is_busy for _ in polls(seconds))
+
+    def raise_failure(self) -> None:
+        """Raise the first failure that has not been raised yet."""
         if self._failures:
             raise self._failures.pop(0)
-        return has_ended
+
+    def _keep_failure(self, work: Callable[[], object], description: str, is_late: threading.Event) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._failures.append(error)
+            if is_late.is_set():  # There may be no later call to raise it.
+                logger.error("%s ended with %s: %s", description, type(error).__name__, error)
 
     def _do_waiting_work(self) -> None:
         was_cleaning, _this_thread.is_cleaning = is_cleaning(), True
         while (work := self._next_work()) is not None:
-            try:
-                work()
-            except BaseException as error:
-                self._failures.append(error)
+            work()
         _this_thread.is_cleaning = was_cleaning
 
     def _next_work(self) -> Callable[[], object] | None:

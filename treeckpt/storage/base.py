@@ -136,6 +136,10 @@ class Storage(ABC):
         """Delete files, and the folders below the path that this leaves empty. One failure does not stop the rest."""
         raise StorageError(f"{self.path} is read-only.")
 
+    def reserve(self, key: str) -> None:
+        """Claim a file that is not there yet. It cannot be locked, so this shows only within this process."""
+        _claims[self.name(key)] = None
+
     def claim(self, key: str) -> None:
         """Mark a file as in use, until `release` or the end of this process."""
         _claims[self.name(key)] = self._hold_lock(key)

@@ -92,6 +92,7 @@ def new_attempt(storage: Storage, *, overwrite: bool) -> Attempt:
 
 def begin(storage: Storage, attempt: Attempt) -> None:
     """Check that the storage can commit, and claim the attempt. Nothing reclaims it for as long as it can commit."""
+    storage.reserve(index_key(attempt.name, 0))  # A manager may be deleting leftovers on another thread.
     storage.check_replace(MANIFEST, index_key(attempt.name, 0))
     storage.claim(index_key(attempt.name, 0))
 
