@@ -187,4 +187,4 @@ def test_a_checkpoint_is_looked_into_like_a_dict_and_says_what_it_has(trained, t
             checkpoint[key]
         assert isinstance(raised.value, treeckpt.CheckpointError)
     with pytest.raises(TypeError, match="one string"):
-        checkpoint.stats(["model"])
+        checkpoint.stats(3)

@@ -30,6 +30,7 @@ def call_every_transform(tree, mesh):
         "merge": T.merge(T.select(tree, "model"), T.select(tree, "optimizer")),
         "cast": T.cast(tree, torch.bfloat16),
         "map_leaves": T.map_leaves(torch.add, tree, tree),
+        "map_whole": T.map_whole(tree, "*.step", torch.neg),
         "stack": T.stack(tree, "model.{}.w", "model.w"),
         "unstack": T.unstack(tree, "model.0.w", "model.0.w.{}"),
         "concat": T.concat(tree, ["{}.0.w", "{}.1.w"], "{}.w"),

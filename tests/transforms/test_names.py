@@ -184,7 +184,7 @@ def test_bad_input_is_refused_with_its_paths(call, message):
     ("call", "message"),
     [
         (lambda t: T.select(t), "at least one"),
-        (lambda t: T.select(t, ["ids"]), "one string"),
+        (lambda t: T.select(t, ["ids", 3]), "one string"),
         (lambda t: T.cast(t, torch.int8), "floating"),
         (lambda t: T.rename(t, {"(": "x"}), "Cannot replace"),
         (lambda t: T.rename(t, {"ids": r"\2"}), "Cannot replace"),

@@ -201,7 +201,7 @@ def _copy_tasks(copies: list[Copy]) -> tuple[list[Task], list[Task]]:
             for block in source.blocks(box):
                 part = view.detach()[block.within(box).slices]
                 others.append(Task(block.size * source.itemsize, partial(_copy_parts, source, [(block, part)])))
-        elif bits.nbytes > SMALL_BYTES:
+        elif bits.nbytes > SMALL_BYTES or source.caches:
             others += fill_tasks(source, box, bits)
         else:
             parts.append((source, box, bits))
@@ -224,7 +224,7 @@ def _share_blocks(copies: list[Copy]) -> tuple[list[Copy], list[Task]]:
     crossing: dict[int, list[Copy]] = {}
     for copy in copies:
         source, box, view = copy
-        is_one_of_several = counts[id(source)] > 1 and box.size and not source.storages()
+        is_one_of_several = counts[id(source)] > 1 and box.size and not source.storages() and not source.caches
         if is_one_of_several and box.run_in(Box.whole(source.shape)) is None:
             if is_addressable(view):
                 to_bits(view)  # It refuses freed memory, which `copy_` would not.

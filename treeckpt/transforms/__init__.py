@@ -4,6 +4,7 @@ from treeckpt.transforms.elementwise import cast, map_leaves
 from treeckpt.transforms.names import drop, merge, rename, select
 from treeckpt.transforms.shapes import concat, permute, reshape, resize, split, stack, take, unstack
 from treeckpt.transforms.sharding import gather, reshard
+from treeckpt.transforms.whole import map_whole
 
 __all__ = [
     "cast",
@@ -11,6 +12,7 @@ __all__ = [
     "drop",
     "gather",
     "map_leaves",
+    "map_whole",
     "merge",
     "permute",
     "rename",

@@ -17,10 +17,13 @@ from treeckpt.layout.chunks import fit
 from treeckpt.options import MiB
 from treeckpt.tree.bits import Bits, carrier, dtype_name, empty_bits, from_bits, to_bits
 from treeckpt.tree.leaf import LazyArray, MeshSharding, described
+from treeckpt.tree.memory import NumpyArray, TensorArray
 
 Item = TypeVar("Item")
 Function = Callable[..., torch.Tensor]
 _MOST_BYTES = 64 * MiB
+_MOST_INPUT_BYTES = 128 * MiB
+"""How much of all its inputs a `MappedArray` reads at a time."""
 
 
 class DerivedArray(LazyArray):
@@ -38,12 +41,18 @@ class DerivedArray(LazyArray):
         # A frozenset remembers its hash, which a tuple would compute again through the whole chain.
         self._identity = frozenset([(type(self).__name__, shape, like.dtype_name, recipe, *sources)])
         self.held = self._carried([array.held for array in inputs])
-        meshes = [array.sharding for array in inputs if isinstance(array.sharding, MeshSharding)]
+        self.caches = self.caches.union(*(array.caches for array in inputs))
+        shardings = self.input_shardings()
+        meshes = [sharding for sharding in shardings if isinstance(sharding, MeshSharding)]
         if not meshes:
-            self.sharding = self._carried([array.sharding for array in inputs])
+            self.sharding = self._carried(shardings)
         elif all(sharding == meshes[0] for sharding in meshes):
-            placements = (with_dim(one, lambda dim: self.new_dim(dim % inputs[0].ndim)) for one in meshes[0].placements)
+            placements = (with_dim(one, lambda dim: self.new_dim(dim % like.ndim)) for one in meshes[0].placements)
             self.sharding = MeshSharding(meshes[0].mesh, tuple(placements))
+
+    def input_shardings(self) -> list[Any]:
+        """The sharding of each input, or `None` where it says nothing about the result's."""
+        return [array.sharding for array in self.inputs]
 
     def images(self, parts: Sequence[Sequence[Box]]) -> Iterable[Box]:
         """The disjoint boxes that can be read, given these boxes of each input."""
@@ -85,11 +94,29 @@ class AliasArray(DerivedArray):
 
 
 class MappedArray(DerivedArray):
-    """An elementwise function of arrays of one shape."""
+    """An elementwise function of arrays whose shapes broadcast. By default, its `recipe` is the function itself."""
 
-    def __init__(self, function: Function, inputs: Sequence[LazyArray], dtype: torch.dtype) -> None:
-        super().__init__(inputs[0].shape, inputs, id(function))
+    def __init__(
+        self, function: Function, inputs: Sequence[LazyArray], dtype: torch.dtype, recipe: Hashable = None
+    ) -> None:
+        shape = np.broadcast_shapes(*{array.shape for array in inputs})
+        self._full = [array for array in inputs if array.shape == shape]
+        super().__init__(shape, inputs, recipe or id(function), (self._full or inputs)[0])
         self._function, self.dtype_name = function, dtype_name(dtype)
+
+    def input_shardings(self) -> list[Any]:
+        return [array.sharding if array.shape == self.shape else None for array in self.inputs]
+
+    def images(self, parts: Sequence[Sequence[Box]]) -> Iterable[Box]:
+        pairs = zip(self.inputs, parts, strict=True)
+        return super().images([[_expanded(box, array.shape, self.shape) for box in boxes] for array, boxes in pairs])
+
+    def blocks(self, box: Box) -> Iterator[Box]:
+        # Any box of an array in memory is cheap, so a stored array's blocks are the ones to follow.
+        lead = min(self._full, key=lambda array: isinstance(array, TensorArray | NumpyArray), default=None)
+        itemsize = max(sum(array.itemsize for array in self.inputs), self.itemsize)
+        for block in LazyArray.blocks(self, box) if lead is None else lead.blocks(box):
+            yield from block.tiles(fit(block.shape, itemsize, _MOST_INPUT_BYTES))
 
     def fill(self, box: Box, out: Bits) -> None:
         for block in self.blocks(box):
@@ -99,11 +126,28 @@ class MappedArray(DerivedArray):
     def _compute(self, parts: Sequence[Bits], out: Bits) -> None:
         tensors = [from_bits(part, array.dtype_name) for part, array in zip(parts, self.inputs, strict=True)]
         # Small tiles keep the function's temporaries small, and in the processor's cache.
-        for tile in Box.whole(out.shape).tiles(fit(out.shape, self.inputs[0].itemsize, MiB)):
-            result = self._function(*(tensor[tile.slices] for tensor in tensors))
+        for tile in Box.whole(out.shape).tiles(fit(out.shape, max(self.inputs[0].itemsize, self.itemsize), MiB)):
+            result = self._function(*(tensor[_broadcast_from(tile, tensor.shape).slices] for tensor in tensors))
             if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (tile.shape, self.dtype):
                 raise MismatchError(f"The function is not elementwise: it did not give {described(self)} box by box.")
             out[tile.slices] = to_bits(result.cpu().resolve_conj().resolve_neg())
+
+
+def _broadcast_from(box: Box, shape: Shape) -> Box:
+    """The box of an array of `shape` that broadcasting puts into a box of the result."""
+    if len(shape) == len(box.start) and 1 not in shape:
+        return box
+    added = len(box.start) - len(shape)
+    ranges = zip(box.start[added:], box.stop[added:], shape, strict=True)
+    ends = [(0, 1) if size == 1 else (start, stop) for start, stop, size in ranges]
+    return Box(tuple(start for start, _ in ends), tuple(stop for _, stop in ends))
+
+
+def _expanded(box: Box, shape: Shape, result: Shape) -> Box:
+    """The box of the result that broadcasting fills from a box of an array of `shape`."""
+    added = len(result) - len(shape)
+    stops = (new if old == 1 else stop for stop, old, new in zip(box.stop, shape, result[added:], strict=True))
+    return Box((0,) * added + box.start, (*result[:added], *stops))
 
 
 def with_dim(placement: Any, new_dim: Callable[[int], int | None]) -> Any:
@@ -169,22 +213,41 @@ class _BufferPool:
                     self._spare.clear()
                 self._room.notify_all()
 
+    @contextlib.contextmanager
+    def not_counting(self) -> Iterator[None]:
+        """Leave out what this thread has been lent, while it waits for other threads that may need to borrow."""
+        thread = threading.get_ident()
+        with self._room:
+            lent = self._lent.pop(thread, None)
+            self._room.notify_all()
+        try:
+            yield
+        finally:
+            if lent is not None:
+                with self._room:
+                    self._lent[thread] = lent
+
     def _take(self, size: int) -> Bits:
         spare = self._spare.pop() if self._spare else None
         return spare if spare is not None and len(spare) >= size else empty_bits((size,), "uint8")
 
 
 _pool = _BufferPool()
+buffers_not_counted = _pool.not_counting
 if hasattr(os, "register_at_fork"):  # The child has none of the threads that would give their buffers back.
     os.register_at_fork(after_in_child=lambda: _BufferPool.__init__(_pool))
 
 
 @contextlib.contextmanager
 def copies(arrays: Sequence[LazyArray], box: Box) -> Iterator[list[Bits]]:
-    """A box of each array, in contiguous memory that the caller may change until the block ends."""
-    with _pool.lend([box.size * array.itemsize for array in arrays]) as buffers:
-        pairs = zip(arrays, buffers, strict=True)
-        parts = [np.ndarray(box.shape, carrier(array.dtype_name), buffer.data) for array, buffer in pairs]
-        for array, part in zip(arrays, parts, strict=True):
-            array.fill(box, part)
+    """A box of each array, in contiguous memory that the caller may change until the block ends.
+
+    An array that broadcasts gives only the elements that would be repeated over the box.
+    """
+    wanted = [(array, _broadcast_from(box, array.shape)) for array in arrays]
+    with _pool.lend([own.size * array.itemsize for array, own in wanted]) as buffers:
+        parts = []
+        for (array, own), buffer in zip(wanted, buffers, strict=True):
+            parts.append(np.ndarray(own.shape, carrier(array.dtype_name), buffer.data))
+            array.fill(own, parts[-1])
         yield parts

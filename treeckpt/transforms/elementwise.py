@@ -16,13 +16,13 @@ from treeckpt.transforms.leaves import array_of, is_composite, leaves_of
 from treeckpt.transforms.optimizers import settings_and_counters
 from treeckpt.transforms.replacement import TransformCache
 from treeckpt.tree.bits import Bits, dtype_name
-from treeckpt.tree.globs import matching
+from treeckpt.tree.globs import Globs, matching
 from treeckpt.tree.leaf import LazyArray, described
 from treeckpt.tree.notes import merged, with_notes
 from treeckpt.tree.paths import LABEL, Entry, build, is_empty
 
 
-def cast(tree: Any, dtype: torch.dtype, *globs: str) -> Any:
+def cast(tree: Any, dtype: torch.dtype, *globs: Globs) -> Any:
     """Convert the floating arrays that the globs match, or all without globs, to another floating dtype.
 
     An optimizer's settings and counters, and the parts of a quantized tensor, keep their precision.

@@ -20,7 +20,7 @@ from treeckpt.transforms.optimizers import (
     non_members,
     optimizers_of,
 )
-from treeckpt.tree.globs import matching, require_matches
+from treeckpt.tree.globs import Globs, globs_in, matching, require_matches
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import merged
 from treeckpt.tree.optimizer_state import OptimizerState
@@ -29,7 +29,7 @@ from treeckpt.tree.paths import Entry, Route, path_of
 Replacement = str | Callable[[re.Match[str]], str]
 
 
-def select(tree: Any, *globs: str) -> Any:
+def select(tree: Any, *globs: Globs) -> Any:
     """Keep only the leaves at or below a path that some glob matches.
 
     Their paths do not change, except that the optimizer state of tied parameters moves to a name that is kept.
@@ -43,14 +43,14 @@ def select(tree: Any, *globs: str) -> Any:
     return _only(matching(leaves, globs), leaves)
 
 
-def drop(tree: Any, *globs: str) -> Any:
+def drop(tree: Any, *globs: Globs) -> Any:
     """Remove the leaves at or below a path that some glob matches: just those that `select` keeps.
 
     >>> drop({"model": {"fc.weight": 1, "fc.bias": 2}, "step": 3}, "*.bias", "step")
     {'model': {'fc.weight': 1}}
     """
     leaves = leaves_of(tree)
-    gone = matching(leaves, globs) if globs else {}
+    gone = matching(leaves, globs) if globs_in(globs) else {}
     return _only({path: entry for path, entry in leaves.items() if path not in gone}, leaves)
 
 

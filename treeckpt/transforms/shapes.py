@@ -30,13 +30,13 @@ from treeckpt.transforms.rearranged import (
 )
 from treeckpt.transforms.replacement import LeafChange, Make, replace_leaves
 from treeckpt.tree.bits import Bits, carrier, to_bits
-from treeckpt.tree.globs import matchers_of, one_string
+from treeckpt.tree.globs import Globs, matchers_of, one_string
 from treeckpt.tree.leaf import LazyArray, described
 
 _HOLE = re.compile(r"(\{\}|\*)")
 
 
-def permute(tree: Any, glob: str, dims: Sequence[int]) -> Any:
+def permute(tree: Any, glob: Globs, dims: Sequence[int]) -> Any:
     """Reorder the dimensions of the arrays that `glob` matches, as `torch.permute` does.
 
     >>> permute({"weight": torch.ones(2, 3)}, "weight", (1, 0))
@@ -53,7 +53,7 @@ def permute(tree: Any, glob: str, dims: Sequence[int]) -> Any:
     return _replace_each("permute", tree, glob, make)
 
 
-def reshape(tree: Any, glob: str, shape: Sequence[int]) -> Any:
+def reshape(tree: Any, glob: Globs, shape: Sequence[int]) -> Any:
     """Give the arrays that `glob` matches another shape, as `torch.reshape` does. One size may be -1.
 
     >>> reshape({"weight": torch.ones(6, 4)}, "weight", (2, -1, 4))
@@ -71,7 +71,7 @@ def reshape(tree: Any, glob: str, shape: Sequence[int]) -> Any:
     return _replace_each("reshape", tree, glob, make)
 
 
-def resize(tree: Any, glob: str, shape: Sequence[int], fill: complex = 0) -> Any:
+def resize(tree: Any, glob: Globs, shape: Sequence[int], fill: complex = 0) -> Any:
     """Cut or pad the arrays that `glob` matches, at the far end of each dimension. A size of -1 stays as it is.
 
     New elements are `fill`, and those of optimizer slots are zero.
@@ -96,7 +96,7 @@ def resize(tree: Any, glob: str, shape: Sequence[int], fill: complex = 0) -> Any
     return _replace_each("resize", tree, glob, partial(make, fill), partial(make, 0))
 
 
-def take(tree: Any, glob: str, indices: Any, dim: int = 0) -> Any:
+def take(tree: Any, glob: Globs, indices: Any, dim: int = 0) -> Any:
     """Keep, reorder or repeat slices of the arrays that `glob` matches, as `torch.index_select` does.
 
     `indices` is a sequence, array or tensor of integers. Negative ones count from the end.
@@ -137,12 +137,12 @@ def integers(values: Iterable[int], what: str, least: int | None = None) -> Shap
     return numbers
 
 
-def _replace_each(name: str, tree: Any, glob: str, make: Make, make_slots: Make | None = None) -> Any:
+def _replace_each(name: str, tree: Any, glob: Globs, make: Make, make_slots: Make | None = None) -> Any:
     patterns = matchers_of([glob])
 
     def plan(leaves: Leaves) -> Iterator[LeafChange]:
         for path, entry in leaves.items():
-            if patterns[glob](path) and (is_composite(entry.value) or array_of(entry)):
+            if any(matches(path) for matches in patterns.values()) and (is_composite(entry.value) or array_of(entry)):
                 yield LeafChange((path,), (path,), make, make_slots)
 
     return replace_leaves(name, tree, patterns, plan)

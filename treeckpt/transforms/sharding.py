@@ -20,7 +20,7 @@ from treeckpt.transforms.derived import AliasArray, with_dim
 from treeckpt.transforms.leaves import Leaves, array_of, is_per_rank
 from treeckpt.transforms.replacement import LeafChange, Make, replace_leaves
 from treeckpt.tree.bits import ITEMSIZE, to_bits, torch_dtype
-from treeckpt.tree.globs import matchers_of
+from treeckpt.tree.globs import Globs, globs_in, matchers_of
 from treeckpt.tree.leaf import BLOCK_BYTES, LazyArray, MeshSharding, described, fill_tasks
 from treeckpt.tree.notes import with_notes
 from treeckpt.tree.optimizer_state import optimizers_in
@@ -32,11 +32,12 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import Placement
 
 
-def reshard(tree: Any, mesh: DeviceMesh, rules: Mapping[str, Sequence[Placement]]) -> Any:
+def reshard(tree: Any, mesh: DeviceMesh, rules: Mapping[Globs, Sequence[Placement]]) -> Any:
     """Label arrays with a mesh and placements, so that `restore(None, result)` makes DTensors of them.
 
-    An array takes the placements of the first glob that matches it, and its optimizer slots follow. Per-rank
-    values, sparse tensors and subclasses stay as they are, and so do 0-d arrays unless they are replicated.
+    An array takes the placements of the first glob that matches it, and its optimizer slots follow. A key may be a
+    tuple of globs. Per-rank values, sparse tensors and subclasses stay as they are, and so do 0-d arrays unless they
+    are replicated.
 
     >>> import os, torch, treeckpt
     >>> from torch.distributed.tensor import Replicate, Shard
@@ -52,7 +53,11 @@ def reshard(tree: Any, mesh: DeviceMesh, rules: Mapping[str, Sequence[Placement]
     if not isinstance(mesh, dist.DeviceMesh) or not isinstance(rules, Mapping) or not rules:
         raise SettingError("reshard takes a DeviceMesh, and a dict of globs and their placements.")
     patterns = matchers_of(rules)
-    makers = {glob: _labeller(glob, mesh, placements) for glob, placements in rules.items()}
+    makers: dict[str, Make] = {}
+    for globs, placements in rules.items():
+        make = _labeller(globs, mesh, placements)
+        for glob in globs_in([globs]):
+            makers.setdefault(glob, make)
 
     def plan(leaves: Leaves) -> Iterator[LeafChange]:
         for path, entry in leaves.items():
@@ -63,7 +68,7 @@ def reshard(tree: Any, mesh: DeviceMesh, rules: Mapping[str, Sequence[Placement]
     return replace_leaves("reshard", tree, patterns, plan, moves_elements=False)
 
 
-def _labeller(glob: str, mesh: DeviceMesh, placements: Sequence[Any]) -> Make:
+def _labeller(glob: Globs, mesh: DeviceMesh, placements: Sequence[Any]) -> Make:
     from torch.distributed.tensor import Replicate
 
     valid = isinstance(placements, Sequence) and len(placements) == mesh.ndim

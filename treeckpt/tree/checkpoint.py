@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import difflib
-from collections.abc import Iterator, KeysView
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import optree
 
 from treeckpt.errors import MismatchError, listed, shown
 from treeckpt.options import Options
-from treeckpt.tree.globs import matching
+from treeckpt.tree.globs import Globs, matching
 from treeckpt.tree.notes import Notes, notes_below, with_notes
 from treeckpt.tree.paths import NAMESPACE, Entry, build, entries, is_under, loaded_tree, subtree
 from treeckpt.tree.stats import TreeStats, tree_stats
@@ -35,10 +35,11 @@ class LeftOut(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Checkpoint(Viewed):
+class Checkpoint(Viewed, Mapping[str, Any]):
     """A checkpoint as a tree whose arrays are read on demand. Only `treeckpt.open` makes one.
 
-    A canonical path indexes a leaf or a subtree. Iteration gives the paths of the leaves, and `len` counts them.
+    It is a mapping from canonical paths to leaves, and a node for `treeckpt.pytree`. Indexing, `get` and `in` also take
+    the path of a subtree. It compares and hashes by identity, and `treeckpt.diff` compares the values.
 
     Attributes:
         path: Where it is.
@@ -75,16 +76,32 @@ class Checkpoint(Viewed):
     """What is known about its parts besides their values."""
     _left_out: LeftOut | None = None
 
+    # A mapping compares its values, which would read every array.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     @cached_property
     def tree(self) -> Any:
         """The whole tree, of plain containers, scalars and lazy arrays."""
-        return with_notes(loaded_tree(self._stored), self._notes)
+        return with_notes(self._plain, self._notes)
 
     def keys(self) -> KeysView[str]:
         """The canonical paths of the leaves, by which `dict(checkpoint)` gives them all."""
         return self._leaves.keys()
 
-    def stats(self, *globs: str, options: Options | None = None) -> TreeStats:
+    def values(self) -> ValuesView[Any]:
+        """The leaves. No array is read."""
+        return self._leaves.values()
+
+    def items(self) -> ItemsView[str, Any]:
+        """Each leaf with its canonical path. No array is read."""
+        return self._leaves.items()
+
+    def get(self, key: str | int, default: Any = None) -> Any:
+        """The leaf or subtree at a path, or `default` if there is none."""
+        return self[key] if key in self else default
+
+    def stats(self, *globs: Globs, options: Options | None = None) -> TreeStats:
         """Read the arrays that the globs match, or all of them, once and in bounded memory, for their statistics.
 
         >>> import tempfile, torch, treeckpt
@@ -110,7 +127,7 @@ class Checkpoint(Viewed):
         )
 
     def __contains__(self, key: object) -> bool:
-        return any(is_under(path, str(key)) for path in self._entries)
+        return str(key) in self._entries or any(is_under(path, str(key)) for path in self._entries)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._leaves)
@@ -123,8 +140,12 @@ class Checkpoint(Viewed):
         return list(dict.fromkeys(path[:end] for path, end in ends))
 
     @cached_property
+    def _plain(self) -> Any:
+        return loaded_tree(self._stored)
+
+    @cached_property
     def _entries(self) -> dict[str, Entry]:
-        return entries(loaded_tree(self._stored))
+        return entries(self._plain)
 
     @cached_property
     def _leaves(self) -> dict[str, Any]:

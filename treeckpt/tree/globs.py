@@ -10,18 +10,37 @@ from treeckpt.errors import MismatchError, SettingError, listed
 from treeckpt.tree.paths import glob_matcher
 
 Value = TypeVar("Value")
+Globs = str | Sequence[str]
+"""One glob, or a list of them."""
 Matchers = Mapping[str, Callable[[str], object]]
 """A test for paths under the text of each pattern."""
 
 
-def matching(leaves: Mapping[str, Value], globs: Sequence[str]) -> dict[str, Value]:
+def matching(leaves: Mapping[str, Value], globs: Sequence[Globs]) -> dict[str, Value]:
     """The leaves that any of the globs match, or all of them if there is no glob."""
     require_matches(matchers_of(globs), leaves)
-    return {path: leaves[path] for path in filter(glob_matcher(globs or True), leaves)}
+    return {path: leaves[path] for path in filter(glob_matcher(globs_in(globs) or True), leaves)}
 
 
-def matchers_of(globs: Iterable[str]) -> Matchers:
-    return {one_string(glob): glob_matcher(glob) for glob in globs}
+def matchers_of(globs: Collection[Globs]) -> Matchers:
+    """An empty list is refused, since it must not pass for no glob at all, which some callers take for every path."""
+    found = globs_in(globs)
+    if globs and not found:
+        raise SettingError("The list of globs is empty, so it matches no path.")
+    return {glob: glob_matcher(glob) for glob in found}
+
+
+def globs_in(arguments: Iterable[Globs]) -> list[str]:
+    """The globs of some arguments, each of which is a glob or a collection of them.
+
+    >>> globs_in(["step", ["*.weight", "*.bias"]])
+    ['step', '*.weight', '*.bias']
+    """
+    found = []
+    for argument in arguments:
+        is_several = isinstance(argument, Collection) and not isinstance(argument, str | bytes)
+        found += [one_string(glob) for glob in (argument if is_several else [argument])]
+    return found
 
 
 def one_string(pattern: object) -> str:

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
@@ -61,6 +61,13 @@ class RankValues(NamedTuple):
     load: Mapping[int, Callable[[], Any]]
 
 
+class ResultCache(Protocol):
+    """Keeps arrays that were computed whole, so that their other boxes cost only a copy."""
+
+    def forget_live_results(self) -> None:
+        """Drop what was computed from live tensors."""
+
+
 class LazyArray:
     """An array that knows its global shape and dtype, and can fill a buffer with any box of itself.
 
@@ -76,6 +83,8 @@ class LazyArray:
     """For one rank's part of a sharded array, the disjoint, non-empty boxes that this rank can read."""
     inputs: Sequence[LazyArray] = ()
     """The arrays that `fill` reads."""
+    caches: frozenset[ResultCache] = frozenset()
+    """The caches that `fill` goes through. If there are any, its boxes are best read one after another."""
     device: torch.device | None = None
     sharding: MeshSharding | tuple[Box, ...] | None = None
     by_rank: RankValues | None = None
@@ -99,6 +108,11 @@ class LazyArray:
         if out.size:
             self.fill(box, out)
         return out
+
+    def refresh(self) -> None:
+        """Begin a new read, which must see the values that live tensors have now."""
+        for cache in self.caches:
+            cache.forget_live_results()
 
     def local_boxes(self) -> tuple[Box, ...]:
         """What this rank has of the array: its boxes if it is sharded, else the whole."""
@@ -166,7 +180,63 @@ class LazyArray:
         """
         from treeckpt.tree.stats import array_stats
 
+        self.refresh()
         return array_stats(self, options or Options())
+
+    def to(self, dtype: torch.dtype) -> LazyArray:
+        """The array in another dtype, lazily.
+
+        >>> import torch, treeckpt
+        >>> ones = treeckpt.transforms.cast(torch.ones(2, 3), torch.half)
+        >>> (ones.to(torch.float64) * 2 + torch.arange(3)).T
+        <lazy float64[3, 2]>
+        """
+        from treeckpt.transforms.arithmetic import converted
+
+        return converted(self, dtype)
+
+    @property
+    def T(self) -> LazyArray:
+        """The array with its dimensions in reverse order, lazily."""
+        from treeckpt.transforms.arithmetic import transposed
+
+        return transposed(self)
+
+    def __add__(self, other: object) -> Any:
+        return _calculated("+", self, other)
+
+    def __radd__(self, other: object) -> Any:
+        return _calculated("+", other, self)
+
+    def __sub__(self, other: object) -> Any:
+        return _calculated("-", self, other)
+
+    def __rsub__(self, other: object) -> Any:
+        return _calculated("-", other, self)
+
+    def __mul__(self, other: object) -> Any:
+        return _calculated("*", self, other)
+
+    def __rmul__(self, other: object) -> Any:
+        return _calculated("*", other, self)
+
+    def __truediv__(self, other: object) -> Any:
+        return _calculated("/", self, other)
+
+    def __rtruediv__(self, other: object) -> Any:
+        return _calculated("/", other, self)
+
+    def __neg__(self) -> Any:
+        return _calculated("neg", self)
+
+    __array_priority__ = -1.0
+    """Above NumPy's scalars, whose products with it are then lazy, and below its arrays, which read it."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from treeckpt.transforms.torch_functions import call_torch_function
+
+        return call_torch_function(function, args, kwargs or {})
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         """Read the smallest box around the index, and index it as torch would."""
@@ -242,9 +312,16 @@ class LazyArray:
         return treescope_hooks.TreescopeAdapter()
 
     def _read(self, box: Box) -> Bits:
+        self.refresh()
         out = empty_bits(box.shape, self.dtype_name)
         run_tasks(fill_tasks(self, box, out), Options())
         return out
+
+
+def _calculated(symbol: str, *operands: object) -> Any:
+    from treeckpt.transforms.arithmetic import calculate  # It imports torch, which opening a checkpoint does without.
+
+    return calculate(symbol, *operands)
 
 
 class ArraySpec(LazyArray):
