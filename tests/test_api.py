@@ -36,7 +36,8 @@ RESULTS = {
 PRIVATE = {"Sharded.like"}
 # All the rest of an array is the package's own protocol.
 ARRAY_MEMBERS = {
-    "leaf": {"shape", "dtype", "ndim", "nbytes", "zarr_path", "read", "stats", "__array__", "__getitem__", "__len__"},
+    "leaf": {"shape", "dtype", "ndim", "nbytes", "zarr_path", "read", "stats", "__array__", "__getitem__", "__len__"}
+    | {"to", "T", "__add__", "__sub__", "__mul__", "__truediv__", "__neg__", "__torch_function__"},
     "ArraySpec": {"shape", "dtype", "device", "sharding", "__eq__"},
 }
 PROTOCOLS = {"__bool__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}

@@ -4,8 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 # optree and TensorStore shut down in exit handlers. Imported now, they outlast the handlers that callers add.
-import treeckpt.storage
-import treeckpt.tree.paths  # noqa: F401
+import treeckpt.storage  # noqa: F401
 from treeckpt.errors import (
     CheckpointChangedError,
     CheckpointError,
@@ -19,6 +18,7 @@ from treeckpt.errors import (
     UnsupportedLeafError,
 )
 from treeckpt.options import Options
+from treeckpt.tree.pytree import pytree
 
 if TYPE_CHECKING:
     from treeckpt import transforms
@@ -69,6 +69,7 @@ __all__ = [
     "mark_sharded",
     "open",
     "plan",
+    "pytree",
     "register",
     "register_format",
     "register_wrapper",

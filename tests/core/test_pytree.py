@@ -63,7 +63,7 @@ def test_checkpoints_and_plain_trees_are_matched_by_key(tmp_path):
     plain = collections.OrderedDict(a=100, b={"c": 200})
     for trees in (first, second, plain), (plain, first, second):
         assert pytree.map(lambda *leaves: sum(leaves), *trees) == {"a": 111, "b": {"c": 222}}
-    assert pytree.map_with_path(lambda keys, x, y: (keys, x + y), [first], [plain])[0]["b"]["c"] == (("b", "c"), 202)
+    assert pytree.map_with_path(lambda keys, x, y: (keys, x + y), [first], [plain])[0]["b"]["c"] == ((0, "b", "c"), 202)
     with pytest.raises(ValueError, match="key"):
         pytree.map(max, first, {"a": 1})
 

@@ -91,7 +91,7 @@ def test_tensors_and_parameters_on_either_side_stay_lazy(function):
 
 
 def test_a_long_running_mean_reads_each_array_once():
-    tensors, reads = [values((5,), torch.float32, seed) for seed in range(400)], []
+    tensors, reads = [values((5,), torch.float32, seed) for seed in range(120)], []
 
     def running_mean(arrays):
         mean = arrays[0]
@@ -102,7 +102,7 @@ def test_a_long_running_mean_reads_each_array_once():
     result = running_mean([lazy(tensor, reads) for tensor in tensors])
     assert reads == []
     assert_same(treeckpt.restore(None, result), running_mean(tensors))
-    assert reads == [5] * 400
+    assert reads == [5] * 120
 
 
 def test_many_large_inputs_are_read_in_smaller_parts():

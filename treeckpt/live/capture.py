@@ -32,7 +32,7 @@ from treeckpt.live.state_notes import object_notes, optimizer_notes
 from treeckpt.live.trainable import TrainablePart, trainable_node
 from treeckpt.tree.bits import digest
 from treeckpt.tree.checkpoint import Checkpoint
-from treeckpt.tree.leaf import fingerprint
+from treeckpt.tree.leaf import LazyArray, fingerprint
 from treeckpt.tree.notes import Notes, merged
 from treeckpt.tree.paths import (
     MAX_DEPTH,
@@ -215,6 +215,8 @@ class _Walk:
         """A leaf, or a node that knows its place in the tree and whose children are captured too."""
         if isinstance(value, Checkpoint):
             value = loaded_tree(value._stored) if self._is_template else value.tree
+        if isinstance(value, LazyArray):
+            value.refresh()
         if self._keep_lists and type(value) in (list, tuple, collections.deque):
             items = list(value) if type(value) is collections.deque and not self._is_template else value
             if is_long_list(items) and self._may_keep_list(len(items), holder):

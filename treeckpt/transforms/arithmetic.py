@@ -184,7 +184,7 @@ def _operand(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return None
     if is_composite(value):
-        raise UnsupportedLeafError("Lazy arithmetic takes no sparse or quantized tensor, or subclass. Call read() first.")
+        raise UnsupportedLeafError("Lazy arithmetic takes only dense tensors, not sparse or quantized ones.")
     return lazy_array(value.detach())
 
 

@@ -99,7 +99,9 @@ class Checkpoint(Viewed, Mapping[str, Any]):
 
     def get(self, key: str | int, default: Any = None) -> Any:
         """The leaf or subtree at a path, or `default` if there is none."""
-        return self[key] if key in self else default
+        if key not in self:
+            return default
+        return self[key]
 
     def stats(self, *globs: Globs, options: Options | None = None) -> TreeStats:
         """Read the arrays that the globs match, or all of them, once and in bounded memory, for their statistics.
