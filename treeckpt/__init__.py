@@ -4,8 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 # optree and TensorStore shut down in exit handlers. Imported now, they outlast the handlers that callers add.
-import treeckpt.storage
-import treeckpt.tree.paths  # noqa: F401
+import treeckpt.storage  # noqa: F401
 from treeckpt.errors import (
     CheckpointChangedError,
     CheckpointError,
@@ -19,6 +18,7 @@ from treeckpt.errors import (
     UnsupportedLeafError,
 )
 from treeckpt.options import Options
+from treeckpt.tree.pytree import pytree
 
 if TYPE_CHECKING:
     from treeckpt import transforms
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from treeckpt.inspection.diff import Diff
     from treeckpt.live.markers import RNG, PerRank, Sharded, Stages, mark_sharded
     from treeckpt.live.nodes.objects import register
+    from treeckpt.live.trainable import trainable
     from treeckpt.live.wrappers import register_wrapper
     from treeckpt.manager import CheckpointManager
     from treeckpt.tree.checkpoint import Checkpoint, Report
@@ -68,6 +69,7 @@ __all__ = [
     "mark_sharded",
     "open",
     "plan",
+    "pytree",
     "register",
     "register_format",
     "register_wrapper",
@@ -76,6 +78,7 @@ __all__ = [
     "save",
     "save_async",
     "to_tree",
+    "trainable",
     "transforms",
     "verify",
 ]
@@ -90,6 +93,7 @@ _HOMES = {
     "api.trees": ["abstract", "flatten", "to_tree"],
     "live.markers": ["RNG", "PerRank", "Sharded", "Stages", "mark_sharded"],
     "live.nodes.objects": ["register"],
+    "live.trainable": ["trainable"],
     "live.wrappers": ["register_wrapper"],
     "formats.detect": ["register_format"],
     "manager": ["CheckpointManager"],
