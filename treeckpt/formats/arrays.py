@@ -21,6 +21,10 @@ from treeckpt.tree.leaf import BLOCK_BYTES, LazyArray, described
 
 _SCRATCH_BYTES = 2 * MiB
 _GAP_BYTES = 32 * 1024  # Reading through a gap of this size costs about as much as one more read.
+# A request to a server costs far more. So the gaps between short rows are read too, where they are not huge.
+_SHORT_ROW_BYTES, _REMOTE_GAP_BYTES = 32 * 1024, MiB // 2
+_FEW_ROWS = 16
+_REMOTE_BLOCK_BYTES = 8 * MiB  # By default, 16 requests are then in flight.
 _MOST_REPEATED_BYTES = 256 * MiB
 
 
@@ -64,7 +68,7 @@ class FileArray(LazyArray):
         self.extent, self.dtype_name, self.shape = extent, dtype, checked_shape(shape)
         self.strides = row_major(self.shape) if strides is None else naturals(strides)
         (self.offset,) = naturals([offset])
-        self.signs = signs
+        self.is_remote, self.signs = extent.file.is_remote, signs
         """Torch's pending `conj` and `neg`, which the bytes do not reflect."""
         if (offset + _span(self.shape, self.strides)) * self.itemsize > extent.size and self.nbytes:
             raise damaged(extent.file.path, f"is damaged: {shown(extent.name)} is too short for a {described(self)}.")
@@ -84,7 +88,8 @@ class FileArray(LazyArray):
         position = self.extent.start + (self.offset + sum(map(mul, box.start, self.strides))) * out.itemsize
         order = self._order()
         with self.extent.file.opened() as read_into:
-            _gather(read_into, position, tuple(sorted(self.strides, reverse=True)), out.transpose(order))
+            strides = tuple(sorted(self.strides, reverse=True))
+            _gather(read_into, position, strides, out.transpose(order), self.is_remote)
         if "conj" in self.signs:
             from_bits(out, self.dtype_name).conj_physical_()
         if "neg" in self.signs:
@@ -92,7 +97,8 @@ class FileArray(LazyArray):
 
     def blocks(self, box: Box) -> Iterator[Box]:
         order = self._order()
-        tile = fit(tuple(box.shape[dim] for dim in order), self.itemsize, BLOCK_BYTES)
+        limit = _REMOTE_BLOCK_BYTES if self.is_remote else BLOCK_BYTES
+        tile = fit(tuple(box.shape[dim] for dim in order), self.itemsize, limit)
         return box.tiles(tuple(tile[order.index(dim)] for dim in range(self.ndim)))
 
     def _order(self) -> list[int]:
@@ -100,23 +106,25 @@ class FileArray(LazyArray):
         return sorted(range(self.ndim), key=self.strides.__getitem__, reverse=True)
 
 
-def _gather(read_into: ReadExactly, position: int, strides: Shape, out: Bits) -> None:
+def _gather(read_into: ReadExactly, position: int, strides: Shape, out: Bits, is_remote: bool) -> None:
     """Fill `out` from a view whose strides descend, with few reads and little scratch memory."""
     strides = tuple(stride for stride, size in zip(strides, out.shape, strict=True) if size > 1)
     out, itemsize = out.squeeze(), out.itemsize
     if out.flags.c_contiguous and strides == row_major(out.shape):
         return read_into(out.reshape(-1).view(np.uint8), position)
     span, step = _span(out.shape, strides), strides[0] * itemsize
-    if step - _span(out.shape[1:], strides[1:]) * itemsize > _GAP_BYTES:
+    row_bytes = _span(out.shape[1:], strides[1:]) * itemsize
+    has_many_short_rows = is_remote and row_bytes < _SHORT_ROW_BYTES and len(out) > _FEW_ROWS
+    if step - row_bytes > (_REMOTE_GAP_BYTES if has_many_short_rows else _GAP_BYTES):
         rows = 1
-    elif span * itemsize > _SCRATCH_BYTES:
+    elif span * itemsize > (_REMOTE_BLOCK_BYTES if is_remote else _SCRATCH_BYTES):
         rows = len(out) // 2
     else:
         scratch = np.empty(span, out.dtype)
         read_into(scratch.view(np.uint8), position)
         return np.copyto(out, as_strided(scratch, out.shape, [stride * itemsize for stride in strides]))
     for row in range(0, len(out), rows):
-        _gather(read_into, position + row * step, strides, out[row : row + rows])
+        _gather(read_into, position + row * step, strides, out[row : row + rows], is_remote)
 
 
 class Piece(NamedTuple):
@@ -136,6 +144,9 @@ class Mosaic(LazyArray):
     @cached_property
     def _pieces(self) -> list[Piece]:
         return list(self._list())
+
+    def waits_for_server(self) -> bool:
+        return bool(self._pieces) and self._pieces[0].array.waits_for_server()
 
     @property
     def origins(self) -> list[tuple[Box, int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treeckpt.errors import CheckpointNotFoundError, shown
@@ -34,7 +35,7 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
     # The last item of a data file would pass for all of the checkpoint.
     if path.endswith((".distcp", f"/{_INDEX}")) and reading.kind(path) == "file":
         raise CheckpointNotFoundError(f"{shown(path)} is only a part of a DCP checkpoint. Open its folder.")
-    names = reading.names_in(path)
+    names = reading.names_in(path, [_INDEX, f"__0{_INDEX}", "__0_0.distcp"])
     if not any(name.endswith(".distcp") for name in names) and reading.kind(f"{path}/{_INDEX}") != "file":
         return None
     if _INDEX not in names and f"__0{_INDEX}" in names:
@@ -56,12 +57,22 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
             return Entry(route, torch_file.load(reading, *items[name, None]))
 
         tree = regrouped(_unflattened(build(reading.each(entry, content["state_dict_metadata"]))), content.get(NOTE))
-    if _LIGHTNING in names:
+    if reading.kind(f"{path}/{_LIGHTNING}"):
         tree = torch_file.load(reading, reading.file(f"{path}/{_LIGHTNING}")) | tree
-    # A rank with nothing to write leaves an empty file, and an earlier save to this folder may have left others.
-    data = (f"{path}/{name}" for name in filter(_DATA.fullmatch, names))
-    ours = (file for file in data if file in reading.files or reading.status(file)[:2] == ("file", 0))
-    return Checkpoint(path, "dcp", tree, world_size=1 + max(map(_rank, ours), default=0), _notes=merged(reading.notes))
+    world_size = _world_size(reading, path, names, {item.file.path for item in items.values()})
+    return Checkpoint(path, "dcp", tree, world_size=world_size, _notes=merged(reading.notes))
+
+
+def _world_size(reading: Reading, folder: str, names: Sequence[str], used: set[str]) -> int:
+    """A rank with nothing to write leaves an empty file, and an earlier save to this folder may have left others."""
+
+    def is_empty(name: str) -> bool:
+        return reading.status(f"{folder}/{name}")[:2] == ("file", 0)
+
+    size = 1 + max(map(_rank, used), default=0)
+    while not reading.storage.can_list and is_empty(f"__{size}_0.distcp"):
+        size += 1
+    return max([size, *(_rank(name) + 1 for name in names if _rank(name) >= size and is_empty(name))])
 
 
 def _unflattened(node: Any) -> Any:
@@ -153,6 +164,7 @@ class _DcpShard(LazyArray):
     def __init__(self, reading: Reading, item: _DcpItem, name: str, shape: Shape, dtype: str) -> None:
         self._reading, self.item, self._name, self.shape, self.dtype_name = reading, item, name, shape, dtype
         self._array: LazyArray | None = None
+        self.is_remote = item.file.is_remote
         if self.nbytes > item.size:  # Look now, before anything allocates what the index claims.
             self.open()
 

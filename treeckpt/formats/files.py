@@ -98,7 +98,7 @@ class Reading:
     def names_in(self, folder: str, guesses: Iterable[str] = (), *, deep: bool = False) -> Sequence[str]:
         """The names in a folder, and none if it is no folder. HTTP cannot list, and gives the `guesses` that are files."""
         if not self.storage.can_list:
-            names = sorted(guesses)
+            names = [] if self.kind(folder) == "file" else sorted(guesses)
             kinds = self.each(self.kind, [f"{folder}/{name}" for name in names])
             return [name for name, kind in zip(names, kinds, strict=True) if kind == "file"]
         if self.storage.is_local:

@@ -38,6 +38,8 @@ class Findings:
         if self.listings.get((path, False)):
             return FileStatus("folder")
         folder, _, name = path.rpartition("/")
+        if folder in self.statuses and self.statuses[folder].kind == "file":
+            return FileStatus(None)
         neighbours = self.listings.get((folder, False))
         return FileStatus(None) if neighbours is not None and name not in neighbours else None
 

@@ -13,6 +13,7 @@ import torch
 from treeckpt.errors import CheckpointError, CorruptCheckpointError, SettingError, UnsupportedLeafError, shown
 from treeckpt.formats.files import OpenedFile, Reading, changed, damaged, leads_outside
 from treeckpt.layout.box import Box
+from treeckpt.storage import AccessDeniedError
 from treeckpt.tree.bits import ITEMSIZE, Bits
 from treeckpt.tree.checkpoint import Checkpoint, leaves_by_path
 from treeckpt.tree.leaf import LazyArray, checksum
@@ -33,7 +34,10 @@ class CheckpointFiles:
         self._versions: dict[str, object] = {}
 
     def names(self) -> list[str]:
-        """The sorted names of the files at any depth, such as `layers/0.bin`. A single file has none."""
+        """The sorted names of the files at any depth, such as `layers/0.bin`. A single file has none.
+
+        Over HTTP, which cannot list a folder, there are none either.
+        """
         return list(self._names)
 
     def size(self, name: str) -> int:
@@ -49,11 +53,13 @@ class CheckpointFiles:
 
     @cached_property
     def _names(self) -> list[str]:
-        return list(self._reading.storage.at(self.path).list(deep=True))
+        return list(self._reading.names_in(self.path, deep=True))
 
     def _pin(self) -> None:
         """Note each file's version, since a lazy array may first ask for its file long after the opening."""
-        self._versions = {name: self._reading.status(self._path_of(name)).version for name in ["", *self._names]}
+        names = ["", *self._names]
+        statuses = self._reading.each(self._reading.status, map(self._path_of, names))
+        self._versions = {name: status.version for name, status in zip(names, statuses, strict=True)}
 
     def _path_of(self, name: str) -> str:
         return f"{self.path}/{name}" if name else self.path
@@ -91,6 +97,7 @@ def read(
         if id(node) not in arrays:
             blame = partial(_blaming, name, path, f"the array at {shown(at or '')}")
             arrays[id(node)] = _RegisteredArray(_as_lazy(node, name, at or ""), blame)
+            arrays[id(node)].is_remote = not reading.storage.is_local
         return arrays[id(node)]
 
     with _blaming(name, path, "its tree"):
@@ -108,6 +115,10 @@ def _detects(name: str, detect: Callable[..., bool], files: CheckpointFiles) -> 
         return bool(detect(files))
     except CorruptCheckpointError:  # It asked for a file or a range that is not there.
         return False
+    except AccessDeniedError as error:
+        if error.may_be_absent and not files._reading.storage.can_list:
+            return False
+        raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise DetectionError(f"detect of the format {name!r} failed on {shown(files.path)} ({cause}).") from error

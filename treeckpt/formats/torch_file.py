@@ -37,10 +37,10 @@ def load(
     is_whole = size is None
     size = file.size if size is None else size
     head = file.read(start, min(size, 32)) if start else file.head
-    with parsing(file.path, "a torch.save file"), file.opened() as read_into:
+    with parsing(file.path, "a torch.save file"):
         if is_torch(head):
             load_from = _load_zip if head.startswith(ZIP) else _load_older
-            loaded = load_from(reading, file, RangeStream(read_into, start, size), special)
+            loaded = load_from(reading, file, RangeStream(file, start, size), special)
             if is_whole:
                 reading.notes.append(loaded.notes)
                 _warn_if_hollow(file.path, loaded)
@@ -113,9 +113,7 @@ def _load_older(reading: Reading, file: OpenedFile, window: RangeStream, special
     extents, position = {}, window.start + stream.tell()
     for key in keys:
         _, kind, _, _, count, *_ = described[key]
-        length = bytearray(8)
-        window.read_into(length, position)
-        if int.from_bytes(length, "little") != count or type(count) is not int:
+        if int.from_bytes(file.read(position, 8), "little") != count or type(count) is not int:
             raise ValueError(f"storage {key} does not have the {count} elements that its tensors expect")
         extents[key] = Extent(file, f"storage {key}", position + 8, count * storage_itemsize(kind))
         position += 8 + extents[key].size

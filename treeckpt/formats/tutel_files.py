@@ -19,10 +19,14 @@ from treeckpt.tree.paths import entries
 
 _TUTEL = re.compile(r"(.*?)(?<!\d)(?:0|[1-9]\d*)-of-([1-9]\d*)(\.ckpt|\.pth?)")
 _SWIN = re.compile(r"(.+)\.(rank\d+|master|global)")
+_GUESSED_AT_ONCE = 16
+_MOST_GUESSED_RANKS = 4096
 
 
 def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
-    name = _only_set(reading, path, forced) if reading.kind(path) == "folder" else path
+    # Over HTTP, a path that is no file may be a folder, a pattern or Swin's name.
+    is_folder = reading.storage.can_list and reading.kind(path) == "folder"
+    name = _only_set(reading, path, forced) if is_folder else path
     if name is None:
         return None
     if reading.kind(name) == "file":
@@ -81,19 +85,42 @@ def _has_experts(reading: Reading, path: str) -> bool:
 
 def _matches(reading: Reading, pattern: str) -> list[dict[str, str]]:
     """The values of `{rank}` and `{size}` in each file that fits a pattern."""
+    if not reading.storage.can_list:
+        return _guessed_matches(reading, pattern)
     top = re.split(r"/[^/]*\{(?:rank|size)\}", pattern)[0]  # The folder above the first name with a field.
     paths = [top]
     for part in pattern.removeprefix(f"{top}/").split("/"):
         fitting = re.compile(re.sub(r"\\\{(rank|size)\\\}", "[0-9]+", re.escape(part))).fullmatch
         folders, paths = paths, []
         for folder in folders:
-            with contextlib.suppress(StorageError):  # A folder that cannot be listed has no matches.
+            try:
                 paths += [f"{folder}/{name}" for name in filter(fitting, reading.names_in(folder or "/"))]
+            except StorageError:
+                if not reading.storage.is_local:  # A local folder that cannot be listed has no matches.
+                    raise
     exact = re.escape(pattern)
     for field in ("rank", "size"):
         mark = re.escape(f"{{{field}}}")
         exact = exact.replace(mark, rf"(?P<{field}>0|[1-9]\d*)", 1).replace(mark, f"(?P={field})")
     return [match.groupdict() for match in map(re.compile(exact).fullmatch, paths) if match]
+
+
+def _guessed_matches(reading: Reading, pattern: str) -> list[dict[str, str]]:
+    """Without a listing, ranks are tried from 0 on, until a whole run of them has no file. So a gap still shows."""
+    if "{size}" in pattern:
+        raise CheckpointNotFoundError(f"HTTP cannot list the files that fit {shown(pattern)}. Put a number for {{size}}.")
+
+    def has_file(rank: int) -> bool:
+        return reading.kind(pattern.replace("{rank}", str(rank))) == "file"
+
+    found: list[dict[str, str]] = []
+    ranks = range(2)
+    while present := list(itertools.compress(ranks, reading.each(has_file, ranks))):
+        if ranks.start > _MOST_GUESSED_RANKS:
+            raise damaged(pattern, f"fits over {_MOST_GUESSED_RANKS} files. Does the server send one for any name?")
+        found += [{"rank": str(rank)} for rank in present]
+        ranks = range(ranks.stop, ranks.stop + _GUESSED_AT_ONCE)
+    return found
 
 
 def _merged(reading: Reading, path: str, name_of: Callable[[int], str], size: int, master: str = "") -> Checkpoint:

@@ -36,6 +36,16 @@ _OTHER_LAYOUTS = {
     "NVMe offloading": r"offloaded_tensors",
     "the universal layout": r"zero",
 }
+# What to look for where a folder cannot be listed. The first of these files says which others there must be.
+_FIRST_FILES = (
+    _MODEL,
+    "zero_pp_rank_0_mp_rank_00_model_states.pt",
+    "zero_pp_rank_0_mp_rank_00_optim_states.pt",
+    "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt",
+    "expp_rank_0_mp_rank_00_optim_states.pt",
+    "layer_0_expert_0_mp_rank_00_model_states.pt",
+    "mp_rank_01_model_states.pt",
+)
 _ADVICE = "Load it with DeepSpeed, and save whole tensors."
 # The rest of a configuration can hold paths and names that differ between the ranks of one run.
 _TRAINING = ("train_batch_size", "train_micro_batch_size_per_gpu", "optimizer", "scheduler", "bf16", "fp16")
@@ -91,7 +101,7 @@ def refuse_lost_tag(reading: Reading, path: str) -> None:
     if tag and not reading.kind(f"{path}/{tag}"):
         raise damaged(f"{path}/{tag}", "is missing, but DeepSpeed's file `latest` names it. Open another tag's folder.")
     tags = []
-    for name in reading.names_in(path)[:1000]:
+    for name in reading.names_in(path)[: 1000 if reading.storage.is_local else 10]:
         with contextlib.suppress(StorageError):  # Someone else's folder, say. This is only for a hint.
             if not tag and _has_states(reading, f"{path}/{name}"):
                 tags.append(name)
@@ -100,7 +110,8 @@ def refuse_lost_tag(reading: Reading, path: str) -> None:
 
 
 def _has_states(reading: Reading, folder: str) -> bool:
-    return any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in reading.names_in(folder))
+    names = reading.names_in(folder, _FIRST_FILES)
+    return any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in names)
 
 
 def _latest(reading: Reading, path: str) -> str | None:
@@ -109,7 +120,7 @@ def _latest(reading: Reading, path: str) -> str | None:
 
 
 def _load(reading: Reading, folder: str) -> _ZeroSave:
-    names = reading.names_in(folder)
+    names = reading.names_in(folder, _FIRST_FILES)
     for layout, pattern in _OTHER_LAYOUTS.items():
         if found := [name for name in names if re.fullmatch(pattern, name)]:
             raise unsupported(folder, f"a DeepSpeed checkpoint with {layout} ({shown(found[0])})", _ADVICE)
