@@ -17,7 +17,7 @@ _BATCH_BYTES = 4 * MiB
 
 
 class Task(NamedTuple):
-    """One read or write, and the bytes that it moves. One that `waits` for a server gets a thread however small it is."""
+    """One read or write, and the bytes that it moves. One that `waits` for a server is never batched with others."""
 
     nbytes: int
     run: Callable[[], object]

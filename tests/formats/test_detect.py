@@ -136,11 +136,9 @@ def restore_while_replaced(path):
     read = detect.read
 
     def in_turn(*args):
-        found = read(*args) if dist.get_rank() == 0 else None
-        dist.barrier()
-        if found is None:
+        if dist.get_rank() == 1:
             path.with_suffix(".new").replace(path)
-        return found or read(*args)
+        return read(*args)
 
     detect.read = in_turn
     with pytest.raises(treeckpt.CheckpointError, match="changed or deleted"):

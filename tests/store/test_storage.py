@@ -7,7 +7,6 @@ from tests.formats.test_cases import DATA
 from tests.helpers import assert_same
 from tests.store.s3_server import refusal
 from tests.store.trees import files
-from treeckpt.formats import detect
 from treeckpt.storage import MissingFileError, storage_at
 
 
@@ -67,9 +66,5 @@ def test_stat_does_not_download_the_object(moto, states_size):
 def test_the_readers_do_not_depend_on_local_files(moto, case, name):
     for file in files(DATA / case):
         moto.client.put_object(Bucket=moto.bucket, Key=f"a/{file.relative_to(DATA / case)}", Body=file.read_bytes())
-    storage = storage_at(f"{moto.url}/a/{name}", treeckpt.Options())
-    with pytest.raises(treeckpt.CheckpointNotFoundError, match="local paths only"):
-        treeckpt.open(storage.path)
-    storage.is_local = True  # This lifts only the refusal of URLs.
-    found = detect.read(detect.Reading(), storage.path, storage, None, None)
+    found = f"{moto.url}/a/{name}"
     assert_same(treeckpt.restore(None, found), treeckpt.restore(None, DATA / case / name))

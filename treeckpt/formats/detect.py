@@ -20,7 +20,7 @@ from treeckpt.formats import dcp, megatron, registered, trainer_folders, tutel_f
 from treeckpt.formats.files import Reading as Reading
 from treeckpt.formats.files import parsing
 from treeckpt.formats.registered import CheckpointFiles
-from treeckpt.storage import PathLike, Storage
+from treeckpt.storage import AccessDeniedError, PathLike, Storage
 from treeckpt.store.manifest import MANIFEST
 from treeckpt.tree.checkpoint import Checkpoint, LeftOut, Report
 from treeckpt.workers import Task, run_tasks, uncollected
@@ -93,9 +93,6 @@ def read(
         raise absent
     if format not in (None, *_FORMATS):
         raise SettingError(f"There is no format called {format!r}. There are treeckpt, {', '.join(_FORMATS)}.")
-    if not storage.is_local:
-        cause = absent or f"{storage.path} is a URL."
-        raise CheckpointNotFoundError(f"{cause} Other tools' checkpoints are read from local paths only.")
     refusal: CheckpointError | None = None
     for name in list(_FORMATS) if format is None else [format]:
         if refusal and name in _BUILT_IN:
@@ -116,12 +113,29 @@ def read(
     if refusal:
         raise refusal
     zero.refuse_lost_tag(reading, path)
+    if not storage.can_list and reading.kind(path) != "file":
+        _refuse_hidden(storage)
     exists, files = reading.kind(path), weights.files_in(reading, path)
     hint = f" Name the file that you mean: {listed(files)}." if files else ""
+    if exists != "file":
+        hint += storage.absence_advice()
     if absent is None:
         reason = "no files of that format are there" if exists else "the path does not exist"
         raise CheckpointNotFoundError(f"There is no {format} checkpoint at {shown(path)}: {reason}.{hint}")
-    raise CheckpointNotFoundError(f"{absent} No other tool's format fits it either.{hint}") if exists else absent
+    raise (
+        CheckpointNotFoundError(f"{absent} No other tool's format fits it either.{hint}") if exists or hint else absent
+    )
+
+
+def _refuse_hidden(storage: Storage) -> None:
+    """A web server that denies a request may hold a checkpoint, and the caller must not take it for absent."""
+    try:
+        storage.stat("")
+        storage.stat(MANIFEST)
+    except AccessDeniedError as error:
+        raise AccessDeniedError(
+            f"{error} If it is a folder, no checkpoint shows in it.{storage.absence_advice()}"
+        ) from None
 
 
 def _left_out(reading: Reading, path: str, opened_as: str) -> LeftOut | None:
@@ -159,8 +173,9 @@ def audit(
     if left_out and format is None:
         with contextlib.suppress(CheckpointError):  # If that format refuses the layout, the tree is checked alone.
             return audit(given, storage, None, left_out.format)
-    for check in reading.checks:
-        attempt(check)
-    tasks = [Task(extent.size, partial(attempt, extent.check)) for extent in reading.extents]
+    while checks := reading.checks:  # A check may add others.
+        reading.checks = []
+        reading.each(attempt, checks)
+    tasks = [Task(extent.size, partial(attempt, extent.check), extent.file.is_remote) for extent in reading.extents]
     run_tasks(tasks, storage.options, label="Verifying")
     return Report(path, tuple(sorted(set(problems))))

@@ -15,7 +15,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from treeckpt.errors import CheckpointChangedError, CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, shown
+from treeckpt.errors import (
+    CheckpointChangedError,
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    shown,
+)
 from treeckpt.formats.findings import Findings
 from treeckpt.options import MiB
 from treeckpt.storage import AccessDeniedError, FileStatus, MissingFileError, Storage, StorageError
@@ -96,7 +102,7 @@ class Reading:
         return self.status(path).kind
 
     def names_in(self, folder: str, guesses: Iterable[str] = (), *, deep: bool = False) -> Sequence[str]:
-        """The names in a folder, and none if it is no folder. HTTP cannot list, and gives the `guesses` that are files."""
+        """The names in a folder, and none if it is no folder. Over HTTP, they are the `guesses` that are files."""
         if not self.storage.can_list:
             names = [] if self.kind(folder) == "file" else sorted(guesses)
             kinds = self.each(self.kind, [f"{folder}/{name}" for name in names])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable
@@ -108,7 +107,9 @@ def _matches(reading: Reading, pattern: str) -> list[dict[str, str]]:
 def _guessed_matches(reading: Reading, pattern: str) -> list[dict[str, str]]:
     """Without a listing, ranks are tried from 0 on, until a whole run of them has no file. So a gap still shows."""
     if "{size}" in pattern:
-        raise CheckpointNotFoundError(f"HTTP cannot list the files that fit {shown(pattern)}. Put a number for {{size}}.")
+        raise CheckpointNotFoundError(
+            f"HTTP cannot list the files that fit {shown(pattern)}. Put a number for {{size}}."
+        )
 
     def has_file(rank: int) -> bool:
         return reading.kind(pattern.replace("{rank}", str(rank))) == "file"

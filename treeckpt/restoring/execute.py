@@ -70,7 +70,7 @@ def fill_destinations(
                 written |= NumpyArray(leaf).storages()
                 if source.storages():  # It may be a view of this or another destination.
                     source = _snapshot(source, Box.whole(source.shape))
-            tasks.append(Task(leaf.nbytes, partial(_copy_to_numpy, source, leaf)))
+            tasks.append(Task(leaf.nbytes, partial(_copy_to_numpy, source, leaf), source.waits_for_server()))
             continue
         if cut is not None:
             leaf = cut(leaf.detach() if leaf.requires_grad else leaf)
@@ -200,8 +200,8 @@ def _copy_tasks(copies: list[Copy]) -> tuple[list[Task], list[Task]]:
         if bits is None or not bits.flags.c_contiguous or dtype_name(view.dtype) != source.dtype_name:
             for block in source.blocks(box):
                 part = view.detach()[block.within(box).slices]
-                others.append(Task(block.size * source.itemsize, partial(_copy_parts, source, [(block, part)])))
-        elif bits.nbytes > SMALL_BYTES or source.caches:
+                others.append(_parts_task(source, block, [(block, part)]))
+        elif bits.nbytes > SMALL_BYTES or source.caches or (bits.nbytes and source.waits_for_server()):
             others += fill_tasks(source, box, bits)
         else:
             parts.append((source, box, bits))
@@ -238,7 +238,7 @@ def _share_blocks(copies: list[Copy]) -> tuple[list[Copy], list[Task]]:
             overlaps = ((box.intersect(block), box, view) for _, box, view in group)
             parts = [(part, view.detach()[part.within(box).slices]) for part, box, view in overlaps if part]
             if len(parts) > 1:
-                tasks.append(Task(block.size * source.itemsize, partial(_copy_parts, source, parts)))
+                tasks.append(_parts_task(source, block, parts))
             else:
                 rest += [(source, part, view) for part, view in parts]
     return rest, tasks
@@ -253,6 +253,10 @@ def _around(boxes: list[Box]) -> Box:
 def _fill_each(parts: list[tuple[LazyArray, Box, Bits]]) -> None:
     for source, box, bits in parts:
         source.fill(box, bits)
+
+
+def _parts_task(source: LazyArray, block: Box, parts: list[tuple[Box, torch.Tensor]]) -> Task:
+    return Task(block.size * source.itemsize, partial(_copy_parts, source, parts), source.waits_for_server())
 
 
 def _copy_parts(source: LazyArray, parts: list[tuple[Box, torch.Tensor]]) -> None:

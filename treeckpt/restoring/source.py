@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from treeckpt.errors import CheckpointError, CheckpointNotFoundError, MismatchError, RankError, listed, shown
+from treeckpt.errors import MismatchError, listed, shown
 from treeckpt.live.arrays import lazy_leaves
 from treeckpt.live.capture import Capture, capture, plain_tree
 from treeckpt.live.markers import RNG
@@ -19,9 +19,7 @@ from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import Exchange, same_everywhere
 from treeckpt.restoring.opening import FoundByRank0, Opener
-from treeckpt.storage import PathLike, Storage, storage_at
-from treeckpt.store.commit import manifest_at
-from treeckpt.store.reader import Reader
+from treeckpt.storage import storage_at
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import DRIFTED, MESHES, Notes, field_by_path, notes_below

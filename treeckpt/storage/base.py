@@ -9,7 +9,7 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import tensorstore as ts
 
@@ -20,6 +20,8 @@ PathLike = str | os.PathLike[str]
 ReadInto = Callable[[memoryview, int], bool]
 """Fills a buffer of bytes from a position of a file, and returns whether the file is long enough for that."""
 T = TypeVar("T")
+REQUEST_SECONDS = 300.0
+"""The longest wait for a server's answer."""
 
 _PROCESS_TOKEN = secrets.token_hex(16)
 _owner: int | None = None
@@ -36,6 +38,12 @@ class MissingFileError(StorageError):
     """There is no such file, or no longer in the version that was asked for."""
 
 
+class AccessDeniedError(StorageError):
+    """A web server has denied a request. Object stores answer like this for a file that `may_be_absent` too."""
+
+    may_be_absent = False
+
+
 class FileStatus(NamedTuple):
     """What is at a key. A file's `version` changes whenever its bytes do."""
 
@@ -48,12 +56,14 @@ class Storage(ABC):
     """The files at and below one path, by key. The key `""` is the path itself.
 
     A subclass implements `stat`, `list` and `read`. One that can be written adds `kvstore`, `read_current`,
-    `replace` and `delete`.
+    `replace` and `delete`. A storage can be passed wherever a path can. Unlike its `path`, it has the credentials.
     """
 
     is_local = False
     is_link = False
     """Whether the caller named a symbolic link. `path` is then where it leads."""
+    can_list = True
+    """Whether `list` works, and `stat` shows every folder. Over HTTP, a file is found only by its name."""
     has_kvstore = True
     """Whether TensorStore can reach the path. If not, chunks pass through `read` and `write`."""
     deadline: float | None = None
@@ -62,6 +72,9 @@ class Storage(ABC):
     def __init__(self, path: str, options: Options) -> None:
         self.path, self.options = path, options
 
+    def __fspath__(self) -> str:
+        return self.path
+
     def name(self, key: str) -> str:
         """The full path of a key."""
         return f"{self.path}/{key}" if key else self.path
@@ -69,6 +82,20 @@ class Storage(ABC):
     def at(self, path: str) -> Storage:
         """The same kind of storage at another full path."""
         return type(self)(path, self.options)
+
+    def with_options(self, options: Options) -> Storage:
+        return type(self)(self.path, options)
+
+    def pinned(self) -> Any:
+        """Plain data that says which state of the files this storage reads, if it can hold on to one."""
+        return None
+
+    def pin(self, state: Any) -> None:  # noqa: B027
+        """Read the state that `pinned` gave on another rank."""
+
+    def absence_advice(self) -> str:
+        """Why files that exist may not have been found here, as sentences to add to a message."""
+        return ""
 
     def child(self, name: str) -> Storage:
         return self.at(self.name(name))
@@ -201,7 +228,11 @@ class Storage(ABC):
 
     def _refuse_over(self, key: str, limit: int) -> None:
         if self.read(key, limit, limit + 1):
-            raise CorruptCheckpointError(f"{self.name(key)} is over the limit of {limit // MiB} MiB.")
+            raise too_large(self.name(key), limit)
+
+
+def too_large(name: str, limit: int) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"{name} is over the limit of {limit // MiB} MiB.")
 
 
 def claim_tensorstore(name: str) -> None:

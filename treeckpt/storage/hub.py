@@ -10,11 +10,8 @@ import os
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, cast
 from urllib.parse import quote, unquote
-
-import tensorstore as ts
 
 from treeckpt.errors import CheckpointError, CheckpointNotFoundError, shown, warn
 from treeckpt.options import Options
@@ -155,7 +152,7 @@ class HubStorage(WebStorage):
 
 def _library() -> Any:
     try:
-        import huggingface_hub
+        import huggingface_hub.file_download  # This also loads `constants`, `errors` and `utils`.
     except ImportError as error:
         raise CheckpointError("hf:// needs huggingface_hub. Install it with: pip install 'treeckpt[hub]'") from error
     return huggingface_hub

@@ -5,12 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
-from urllib.parse import quote, unquote, urlsplit
-
-import tensorstore as ts
+from urllib.parse import quote, urlsplit
 
 from treeckpt.errors import CheckpointError, shown
 from treeckpt.options import Options
@@ -25,7 +21,7 @@ from treeckpt.storage.base import (
     too_large,
 )
 from treeckpt.storage.requests import basic_authorization
-from treeckpt.storage.urls import scrubbed, without_credentials
+from treeckpt.storage.urls import without_credentials
 from treeckpt.storage.web_file import WebFile
 
 
@@ -122,7 +118,7 @@ class WebStorage(Storage):
 
     def _url(self, name: str) -> str:
         """The caller's part of a full path is a URL already. The rest comes from names of files, which need quoting."""
-        given = os.path.commonprefix([self._given, name])
+        given = os.path.commonprefix([self._given, name])  # noqa: RUF071
         url = given + quote(name.removeprefix(given), errors="surrogatepass")
         return f"{url}?{self._query}" if self._query else url
 

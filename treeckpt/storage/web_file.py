@@ -17,7 +17,8 @@ from urllib3.exceptions import ProtocolError
 
 from treeckpt.errors import shown
 from treeckpt.options import MiB
-from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError, accessing
+from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError
+from treeckpt.storage.local import accessing
 from treeckpt.storage.requests import TRIES, PassingError, Reply, RequestError, answered, headers_for, request, retrying
 
 T = TypeVar("T")
@@ -207,7 +208,9 @@ class WebFile:
             return self._missing()
         if reply.status in (401, 403):
             message = f"Could not read {shown(self._name)}: {answered(reply)}. Check the credentials, which may expire."
-            return AccessDeniedError(message, may_be_absent=reply.status == 403)
+            denial = AccessDeniedError(message)
+            denial.may_be_absent = reply.status == 403
+            return denial
         return RequestError(answered(reply))
 
 

@@ -26,6 +26,7 @@ from treeckpt.workers import Task, polls, run_tasks
 _OUR_MANIFEST = re.compile(rf"{re.escape(MANIFEST)}((_[0-9a-f]+)?\.__lock)?")  # TensorStore writes it as a lock file.
 _OUR_FOLDER = rf"({FOLDER}|pack-\d+)"
 _OUR_FILE = re.compile(rf"index-\d+\.json((_[0-9a-f]+)?\.__lock)?|{_OUR_FOLDER}/(zarr\.json|c(\.\d+)*)")
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 _LAG_SECONDS = 65.0  # By default, an NFS client believes for up to a minute that a name is absent.
 
 
@@ -43,17 +44,22 @@ class Attempt:
 
 def read_manifest(storage: Storage) -> bytes:
     """The bytes of the manifest, or an error that says what is at the path instead."""
-    data = storage.read_whole(MANIFEST, MAX_BYTES)
+    # Some web servers send a file for any path below its own, and deny a request for a file that is absent.
+    may_be_there = storage.can_list or (not storage.exists("") and storage.exists(MANIFEST))
+    data = storage.read_whole(MANIFEST, MAX_BYTES) if may_be_there else None
     if data is not None:
         return data
+    if not storage.can_list:
+        raise CheckpointNotFoundError(f"There is no checkpoint at {storage.path}: it has no {MANIFEST}.")
     children, path = storage.list(), storage.path
     if attempts_in(children):
         raise CheckpointNotFoundError(
             f"{path} holds an unfinished save: there is data, but no {MANIFEST}. The save is still running, "
             "or it stopped before its commit. Use an earlier checkpoint."
         )
-    most_lookups = 1000 if storage.is_local else 10
-    for child in reversed(children[-most_lookups:]):
+    # A lookup takes a request, and another tool's checkpoint also comes this way, so names of files get none.
+    folders = children[-1000:] if storage.is_local else [name for name in children if not _SUFFIX.search(name)][-10:]
+    for child in reversed(folders):
         with contextlib.suppress(StorageError):  # Someone else's folder, say. This is only for a hint.
             if storage.exists(f"{child}/{MANIFEST}"):
                 raise CheckpointNotFoundError(

@@ -85,6 +85,8 @@ class LazyArray:
     """The arrays that `fill` reads."""
     caches: frozenset[ResultCache] = frozenset()
     """The caches that `fill` goes through. If there are any, its boxes are best read one after another."""
+    is_remote: bool = False
+    """Whether `fill` sends a request to a server, however small the box is."""
     device: torch.device | None = None
     sharding: MeshSharding | tuple[Box, ...] | None = None
     by_rank: RankValues | None = None
@@ -137,6 +139,10 @@ class LazyArray:
     def storages(self) -> set[Hashable]:
         """The memory of live tensors that `fill` reads."""
         return {storage for array in self.inputs for storage in array.storages()} if self.inputs else set()
+
+    def waits_for_server(self) -> bool:
+        """Whether it or one of its inputs is remote. Its small reads must then overlap, and not share a thread."""
+        return self.is_remote or (bool(self.inputs) and any(array.waits_for_server() for array in self.inputs))
 
     def is_abstract(self) -> bool:
         """Whether it has no values, like a meta tensor."""
@@ -441,10 +447,11 @@ def ties_among(arrays: Mapping[Key, LazyArray]) -> dict[Key, Key]:
 
 def fill_tasks(array: LazyArray, box: Box, out: Bits) -> list[Task]:
     """The tasks that fill `out` with a box of any size."""
+    waits = array.waits_for_server()
     if 0 < out.nbytes <= SMALL_BYTES:
-        return [Task(out.nbytes, partial(array.fill, box, out))]
+        return [Task(out.nbytes, partial(array.fill, box, out), waits)]
     parts = ((block, out[block.within(box).slices]) for block in array.blocks(box))
-    return [Task(part.nbytes, partial(array.fill, block, part)) for block, part in parts]
+    return [Task(part.nbytes, partial(array.fill, block, part), waits) for block, part in parts]
 
 
 def checksum(array: LazyArray, box: Box) -> str:
