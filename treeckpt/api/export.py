@@ -31,6 +31,8 @@ from treeckpt.tree.notes import Notes, module_metadata
 from treeckpt.tree.paths import ByRank, build, entries, is_under, loaded_tree
 
 FORMATS = ("safetensors", "torch", "dcp", "tutel")
+FilesOf = Callable[[Any, Notes, Checkpoint | None], ExportFiles]
+"""How the files of an export follow from a tree, its notes and the checkpoint that it is in."""
 
 
 def export(
@@ -78,11 +80,28 @@ def export(
     ('model-00001-of-00002.safetensors', ['0-of-2.ckpt', '1-of-2.ckpt'])
     """
     options = options or Options()
-    given, is_stored = source, isinstance(source, str | os.PathLike | Checkpoint)
-    with contextlib.ExitStack() as stack, open_exchange(options, "export") as exchange:
+
+    def prepare() -> tuple[ExportTarget, FilesOf]:
         _require_source(source, at)
         _require_settings(format, max_shard_bytes, world_size, legacy)
-        target, files_of = _format(format, _local(path, options), max_shard_bytes, world_size, legacy)
+        return _format(format, local_path(path, options), max_shard_bytes, world_size, legacy)
+
+    run_export(source, at, prepare, format, (max_shard_bytes, world_size, legacy), overwrite, options)
+
+
+def run_export(
+    source: Any,
+    at: str | None,
+    prepare: Callable[[], tuple[ExportTarget, FilesOf]],
+    format: str,
+    settings: tuple[Any, ...],
+    overwrite: bool,
+    options: Options,
+) -> None:
+    """The stages of an export. `prepare` runs once the ranks have met, and they must all have the same `settings`."""
+    given, is_stored = source, isinstance(source, str | os.PathLike | Checkpoint)
+    with contextlib.ExitStack() as stack, open_exchange(options, "export") as exchange:
+        target, files_of = prepare()
         name = source.path if isinstance(source, Checkpoint) else os.fspath(source) if is_stored else "a tree"
 
         def begin(ranks: list[tuple[Any, ...]]) -> Path:
@@ -108,7 +127,7 @@ def export(
                 publish(target, files, work, stream)
             stack.close()  # Before any rank returns, and perhaps exports to this path again.
 
-        work = exchange.agree((name, at, str(target.path), format, max_shard_bytes, world_size, legacy), begin)
+        work = exchange.agree((name, at, str(target.path), format, settings), begin)
         if exchange.size > 1 and not is_stored:
             earlier = background.finish()
             with open_save(options, work / "tree") as run:
@@ -141,8 +160,8 @@ def _require_settings(format: str, max_shard_bytes: int | None, world_size: int 
 
 def _format(
     format: str, path: Path, max_shard_bytes: int | None, world_size: int | None, legacy: bool
-) -> tuple[ExportTarget, Callable[[Any, Notes, Checkpoint | None], ExportFiles]]:
-    """Where the export goes, and how its files follow from a tree, its notes and the checkpoint that it is in."""
+) -> tuple[ExportTarget, FilesOf]:
+    """Where the export goes, and what its files are."""
     if format == "safetensors":
         target = safetensors.target(path)
         if max_shard_bytes and not target.is_folder:
@@ -161,7 +180,7 @@ def _format(
     return target, lambda tree, notes, found: tutel.files(tree, target, notes, found, world_size, legacy)
 
 
-def _local(path: PathLike, options: Options) -> Path:
+def local_path(path: PathLike, options: Options) -> Path:
     """The absolute path. A link at its end is not followed: a file of the Hugging Face cache is one."""
     if not storage_at(path, options).is_local:
         raise SettingError(f"{os.fspath(path)} is a URL, and exports are written to local paths. Upload afterwards.")

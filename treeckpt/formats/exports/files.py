@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -81,12 +81,14 @@ class ExportTarget:
         is_folder: Whether `path` is the folder itself, and not a name within it.
         weights: A regular expression for the files in the folder that an export replaces.
         entries: Those among them from which a reader starts.
+        beside_checkpoint: Whether the folder may hold a native checkpoint too, as that of a `TreeTrainer` does.
     """
 
     path: Path
     is_folder: bool
     weights: str
     entries: tuple[str, ...] = ()
+    beside_checkpoint: bool = False
 
     @staticmethod
     def file(path: Path) -> ExportTarget:
@@ -107,7 +109,7 @@ class ExportTarget:
             raise CheckpointExistsError(f"{path} is a file, and this export is a folder. Choose another path.")
         if not self.is_folder and path.exists() and not path.is_file():
             raise CheckpointExistsError(f"{path} is no regular file, and this export is one. Choose another path.")
-        if self.is_folder and (path / MANIFEST).exists():
+        if self.is_folder and not self.beside_checkpoint and (path / MANIFEST).exists():
             raise CheckpointExistsError(f"{path} holds a treeckpt checkpoint, which would hide the export.")
         if not overwrite and self.present():
             found = listed(self.present(), 3)
@@ -121,8 +123,10 @@ class ExportFiles:
     Attributes:
         nbytes: The bytes of arrays that the writers read.
         index: The name of a file that lists the others, and its content, given what each of them is called.
+        companions: Small files that describe the weights, such as a config. They are in place before the weights are.
     """
 
     writers: Mapping[str, FileWriter]
     nbytes: int
     index: tuple[str, IndexWriter] | None = None
+    companions: Mapping[str, bytes] = field(default_factory=dict)

@@ -58,10 +58,19 @@ def publish(target: ExportTarget, files: ExportFiles, work: Path, reader: SlabRe
             names.append(files.index[0])
             with _durable(new / names[-1]) as file:
                 file.write(files.index[1]({name: name for name in files.writers}))
+        changed = [name for name, data in files.companions.items() if not _holds(folder / name, data)]
+        for name in changed:
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            with _durable(new / name) as file:
+                file.write(files.companions[name])
         fsync(new)
         old = target.present()
         if not folder.exists():
             new.rename(folder)
+        elif changed:
+            if not (old and _exchange(new, target, [*old, *changed])):
+                _delete(folder, old)  # The old weights would otherwise be read with the new config.
+                _move(new, folder, [*changed, *names])
         elif _last_name_commits(target, files, old):
             _move(new, folder, names)
         elif files.index:
@@ -75,6 +84,10 @@ def publish(target: ExportTarget, files: ExportFiles, work: Path, reader: SlabRe
         for above in folder.parents:  # Any of them may be new.
             with contextlib.suppress(OSError):
                 fsync(above)
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
 
 
 @contextlib.contextmanager
@@ -151,6 +164,7 @@ def _move(source: Path, folder: Path, names: list[str]) -> None:
     """Move files so that the last one arrives after the others, across a power cut too."""
     for batch in (names[:-1], names[-1:]):
         for name in batch:
+            (folder / name).parent.mkdir(exist_ok=True)
             (source / name).replace(folder / name)
         fsync(folder)
 

@@ -1,11 +1,10 @@
 """Loads and exports the models of transformers and peft in the Hub's layout."""
 
-try:
-    import transformers  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"{__name__} needs the package {error.name}. Install it with: pip install 'treeckpt[huggingface]'",
-        name=error.name,
-    ) from error
+from treeckpt.integrations.huggingface.packages import required_package as _required_package
 
-__all__: list[str] = []
+_required_package("transformers")
+
+from treeckpt.integrations.huggingface.exporting import export  # noqa: E402
+from treeckpt.integrations.huggingface.loading import load  # noqa: E402
+
+__all__ = ["export", "load"]

@@ -1,0 +1,181 @@
+"""Between PEFT's adapter files and a model's live names, and adapters merged into their base.
+
+PEFT's own code does each of these, on a copy of the model, so that every kind of adapter follows its own rules.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from treeckpt.errors import CheckpointError, MismatchError, SettingError, UnsupportedLeafError, listed
+from treeckpt.integrations.huggingface import private
+from treeckpt.integrations.huggingface.lazy_tensor import (
+    Arrays,
+    NeedsValuesError,
+    Tensors,
+    WholeTensors,
+    meta_like,
+    traced,
+)
+from treeckpt.integrations.huggingface.model_copy import ModelCopy, copy_modules, put_tensor, tensors_of
+from treeckpt.integrations.huggingface.packages import required_package
+from treeckpt.live.arrays import lazy_array
+from treeckpt.options import Options
+from treeckpt.transforms import gather
+from treeckpt.tree.leaf import LazyArray
+
+ADAPTER_PREFIX = "base_model.model."
+# With other values of these, the same tensors would load and compute something else.
+_DECISIVE_SETTINGS = ("peft_type", "lora_alpha", "alpha", "use_rslora", "use_dora", "projection_prng_key", "scaling")
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def adapter_names(copy: ModelCopy, adapter: str) -> list[str]:
+    """The live names of an adapter's own tensors."""
+    tensors, in_base = tensors_of(copy.whole), set(map(id, tensors_of(copy.base).values()))
+    return [name for name in copy.live.children if adapter in name.split(".") and id(tensors.get(name)) not in in_base]
+
+
+def require_original_base(copy: ModelCopy) -> None:
+    """Refuse to replace a base that an adapter has changed, since the adapter counts on that change."""
+    for name, config in copy.adapters.items():
+        if str(method := getattr(config, "init_lora_weights", "")).lower().startswith(_CHANGING_THE_BASE):
+            raise MismatchError(
+                f"The adapter {name!r} was initialised with {method!r}, which changes the base's weights, and loading "
+                "the base would undo that. Load the base first, and then call get_peft_model."
+            )
+
+
+def require_unmerged(copy: ModelCopy) -> None:
+    if any(getattr(module, "merged_adapters", None) for module in copy.whole.modules()):
+        raise MismatchError("The model's adapters are merged into its base. Call unmerge_adapter() first.")
+
+
+def adapter_values(
+    copy: ModelCopy, stored: Mapping[str, Any], settings: Mapping[str, Any] | None, adapter: str
+) -> dict[str, Any]:
+    """What an adapter's file holds, by live name."""
+    if adapter not in copy.adapters:
+        raise SettingError(f"The model has no adapter {adapter!r}. Pass adapter_name: it has {listed(copy.adapters)}.")
+    _require_same_settings(settings or {}, copy.adapters[adapter], adapter)
+
+    def loaded(tensors: Tensors) -> Tensors:
+        """Let PEFT load the tensors into a copy of the model, which only notes what it is given."""
+        model, given = copy_modules(copy.whole), {}
+
+        def note(start: str, state: Tensors, **_: Any) -> Any:
+            given.update({start + name: tensor for name, tensor in state.items()})
+            return SimpleNamespace(missing_keys=[], unexpected_keys=[])
+
+        for name, module in model.named_modules():
+            module.load_state_dict = partial(note, f"{name}." if name else "")
+        try:
+            required_package("peft").set_peft_model_state_dict(model, tensors, adapter)
+        except KeyError as error:
+            raise MismatchError(f"The source lacks {error}, which the adapter {adapter!r} has.") from error
+        return {name: tensor for name, tensor in given.items() if not name.startswith(("prompt_emb", "prefix_task"))}
+
+    try:
+        return traced(loaded, stored)
+    except NeedsValuesError:
+        tensors = loaded({name: array.read() for name, array in stored.items()})
+        return {name: lazy_array(tensor, name) for name, tensor in tensors.items()}
+
+
+def _require_same_settings(saved: Mapping[str, Any], config: Any, adapter: str) -> None:
+    live = json.loads(json.dumps(config.to_dict(), default=list))
+    names = [name for name in _DECISIVE_SETTINGS if name in saved and name in live and saved[name] != live[name]]
+    # PEFT rewrites the patterns for fused experts, so these are compared only where it has not.
+    if not live.get("target_parameters") and (saved.get("alpha_pattern") or {}) != (live.get("alpha_pattern") or {}):
+        names += ["alpha_pattern"] if saved else []
+    if names:
+        differences = listed(f"{name} is {saved.get(name)!r} there and {live.get(name)!r} here" for name in names)
+        raise MismatchError(
+            f"The source's adapter_config.json does not fit the adapter {adapter!r}: {differences}. Nothing was "
+            "changed. Build the model with peft.PeftConfig.from_pretrained(source)."
+        )
+
+
+def adapter_file(copy: ModelCopy, arrays: Mapping[str, LazyArray], adapter: str, options: Options) -> dict[str, Any]:
+    """What `save_pretrained` writes for an adapter, given arrays by live name. Every rank that has a part calls this.
+
+    An adapter is read here only if its file holds something that is computed from it, as that of prefix tuning does.
+    """
+    own = adapter_names(copy, adapter)
+
+    def saved(model: nn.Module, tensors: Tensors) -> Tensors:
+        state = required_package("peft").get_peft_model_state_dict(model, model.state_dict() | tensors, adapter)
+        start = ADAPTER_PREFIX if copy.live_base is copy.live_module("") else ""
+        # A trainable part has no frozen weights, such as the embeddings that PEFT would add.
+        known = {
+            name: tensor for name, tensor in state.items() if type(tensor) is not torch.Tensor or not tensor.is_meta
+        }
+        return {start + name: tensor for name, tensor in known.items()}
+
+    tensors = tensors_of(copy.whole)
+    held = {id(tensors[name]): arrays[name] for name in own if name in arrays}
+    if lacking := [name for name in own if id(tensors[name]) not in held]:
+        raise MismatchError(f"The source lacks {listed(lacking)}, which the adapter {adapter!r} has.")
+    arrays = {name: held[id(tensors[name])] for name in own} | dict(arrays)
+    if not copy.adapters[adapter].is_prompt_learning:
+        with contextlib.suppress(NeedsValuesError):
+            return traced(partial(saved, copy.whole), arrays)
+    model, whole = copy_modules(copy.whole), {}
+    for name, value in gather({name: arrays[name] for name in own}, options=options).items():
+        whole[name] = value.read() if isinstance(value, LazyArray) else value
+        put_tensor(model, name, whole[name])
+    with torch.no_grad():
+        return saved(model.eval(), whole)
+
+
+def merged(copy: ModelCopy, arrays: Mapping[str, LazyArray]) -> Arrays:
+    """The arrays by live name, where those of the base have the active adapters merged in. Nothing is read yet."""
+    if prompts := [name for name, config in copy.adapters.items() if config.is_prompt_learning]:
+        raise UnsupportedLeafError(f"The adapter {listed(prompts)} learns a prompt, so it has no weights to merge.")
+    results, whole = dict(arrays), WholeTensors()
+    for start, layer in _adapter_layers(copy.whole, ""):
+        inside = {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
+        inner, added = private.without_adapters(layer)
+        places = {name: added + name for name in inner.state_dict()}
+        if lacking := [start + name for name in layer.state_dict() if name not in inside]:
+            raise MismatchError(f"The source lacks {listed(lacking)}, which merging needs.")
+        if copies := private.trained_copies(layer):
+            source = next((copies[adapter] for adapter in layer.active_adapters if adapter in copies), added)
+            results |= {start + place: inside[source + name] for name, place in places.items()}
+        else:
+            like = {name: meta_like(inside[place]) for name, place in places.items()}
+            computed = whole.apply(partial(_merge_layer, layer, start), inside, like)
+            results |= {start + places[name]: array for name, array in computed.items()}
+    return results
+
+
+def _adapter_layers(module: nn.Module, start: str) -> Iterator[tuple[str, Any]]:
+    """The outermost layers that PEFT has added, each with what its names start with."""
+    for name, child in module._modules.items():
+        if private.is_adapter_layer(child):
+            yield f"{start}{name}.", child
+        elif child is not None:
+            yield from _adapter_layers(child, f"{start}{name}.")
+
+
+def _merge_layer(layer: nn.Module, start: str, tensors: Tensors) -> Tensors:
+    layer = copy_modules(layer)
+    for name, buffer in layer.named_buffers():
+        if not buffer.is_meta:
+            put_tensor(layer, name, buffer.cpu())
+    for name, tensor in tensors.items():
+        put_tensor(layer, name, tensor)
+    try:
+        return dict(private.merge_layer(layer).state_dict())
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise UnsupportedLeafError(f"PEFT cannot merge the adapter at {start[:-1]}: {error!r:.300}") from error

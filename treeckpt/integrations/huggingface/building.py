@@ -1,0 +1,93 @@
+"""Builds the model that a checkpoint is of, on the meta device, for an export that has no live one."""
+
+from __future__ import annotations
+
+import os
+import re
+from copy import deepcopy
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from treeckpt.errors import SettingError, shown
+from treeckpt.integrations.huggingface import private
+from treeckpt.integrations.huggingface.packages import required_package
+from treeckpt.integrations.huggingface.sources import ADAPTER_CONFIG, CONFIG, StoredModel, configs_at
+from treeckpt.live.wrappers import imported_class
+from treeckpt.options import Options
+
+_HEAD = re.compile(r"\.(score|classifier)(\.modules_to_save\.[^.]+)?(\.out_proj)?\.weight$")
+_CLASS_BY_TASK = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+
+
+def meta_model(config: Any, stored: StoredModel, options: Options) -> nn.Module:
+    """`config` is the argument of `export`."""
+    if isinstance(config, nn.Module):
+        return config
+    if isinstance(config, transformers.PreTrainedConfig):
+        return _built(deepcopy(config), None)
+    if isinstance(config, imported_class("peft.PeftConfig")):
+        return _with_adapter(deepcopy(config), stored, options)
+    if not isinstance(config, str | os.PathLike | None):
+        raise SettingError(f"config is a config, a model, a folder or a repository id, not a {type(config).__name__}.")
+    files = stored if config is None else configs_at(config, options)
+    if (settings := files.read_json(ADAPTER_CONFIG)) is not None and _has_adapter(stored):
+        return _with_adapter(required_package("peft").PeftConfig.from_peft_type(**settings), stored, options)
+    return _from_files(files, None)
+
+
+def _has_adapter(stored: StoredModel) -> bool:
+    return any(name.startswith(("base_model.", "prompt_")) or ".lora_" in name for name in stored.values)
+
+
+def _with_adapter(config: Any, stored: StoredModel, options: Options) -> nn.Module:
+    if not config.base_model_name_or_path:
+        raise SettingError("The PEFT config has no base_model_name_or_path. Pass a PEFT model on the meta device.")
+    task = getattr(config.task_type, "value", config.task_type)
+    name = (config.auto_mapping or {}).get("base_model_class") or _CLASS_BY_TASK.get(task)
+    base = _from_files(configs_at(config.base_model_name_or_path, options), name, _head_settings(stored))
+    base.name_or_path = config.base_model_name_or_path
+    with torch.device("meta"):
+        model: nn.Module = required_package("peft").get_peft_model(base, config)
+    return model
+
+
+def _head_settings(stored: StoredModel) -> dict[str, Any]:
+    """A classifier that was trained with an adapter has a number of labels that the base's config does not know."""
+    heads = [array for name, array in stored.values.items() if _HEAD.search(name)]
+    return {"num_labels": heads[-1].shape[0]} if heads else {}
+
+
+def _from_files(files: StoredModel, class_name: str | None, changes: dict[str, Any] | None = None) -> Any:
+    if (settings := files.read_json(CONFIG)) is None:
+        raise SettingError(f"{shown(files.name)} has no {CONFIG}. Pass config=, such as the model's repository id.")
+    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+        raise SettingError(
+            f"The config in {shown(files.name)} has the model_type {kind!r}, which transformers does not know. If the "
+            "model has its own code, build it on the meta device, and pass that as config=."
+        )
+    model = _built(transformers.CONFIG_MAPPING[kind].from_dict(settings, **(changes or {})), class_name)
+    if model.can_generate():
+        model.generation_config = files.generation_config()
+    return model
+
+
+def _built(config: Any, class_name: str | None) -> Any:
+    name = class_name or next(iter(config.architectures or ()), None)
+    kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
+    if not (isinstance(kind, type) and hasattr(kind, "from_pretrained")):
+        raise SettingError(
+            f"The config's architectures is {config.architectures!r}, which names no class of transformers. Set it, as "
+            'in ["LlamaForCausalLM"], or pass a model on the meta device as config=.'
+        )
+    with torch.device("meta"):
+        return private.model_from_config(kind, config)

@@ -1,0 +1,72 @@
+"""Computes the tensors that no source holds: non-persistent buffers, new heads and new adapters."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from treeckpt.integrations.huggingface import private
+from treeckpt.integrations.huggingface.lazy_tensor import Tensors
+from treeckpt.integrations.huggingface.model_copy import ModelCopy, copy_modules, put_tensor, tensors_of
+
+
+def initial_tensors(copy: ModelCopy, missing: Collection[str]) -> Tensors:
+    """Whole CPU tensors for the `missing` base names and for the non-persistent buffers, by live name.
+
+    The model's own initialisation makes them, in a copy whose other tensors are meta, so it can harm no weight. What it
+    passes over is left out of the result.
+    """
+    model = copy_modules(copy.base)
+    tensors, saved = tensors_of(model), model.state_dict().keys()
+    blanks: dict[int, torch.Tensor] = {}
+    wanted = [name for name in tensors if name in missing or name not in saved]
+    for name in wanted:
+        like = tensors[name]
+        if id(like) not in blanks:
+            blank = torch.full(like.shape, torch.nan if like.is_floating_point() else 0, dtype=like.dtype, device="cpu")
+            blanks[id(like)] = nn.Parameter(blank, requires_grad=False) if isinstance(like, nn.Parameter) else blank
+        put_tensor(model, name, blanks[id(like)])
+    versions = {id(blank): blank._version for blank in blanks.values()}
+    private.initialise(model, blanks.values())
+
+    def is_blank(tensor: torch.Tensor) -> bool:
+        if tensor.is_floating_point() and tensor.numel():
+            return bool(tensor.is_meta or tensor.isnan().all())
+        return bool(tensor.numel()) and versions.get(id(tensor)) == tensor._version and not tensor.any()
+
+    made = tensors_of(model)
+    return {copy.live_names[name]: made[name].detach() for name in wanted if not is_blank(made[name])}
+
+
+def initial_adapter_values(copy: ModelCopy, base: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """What `get_peft_model` gives some tensors of LoRA layers and of `modules_to_save`, given the base's values."""
+    values: dict[str, Any] = {}
+    for path, module in copy.whole.named_modules():
+        for start in private.trained_copies(module).values():
+            inner, added = private.without_adapters(module)
+            names = [name for name in inner.state_dict() if f"{path}.{added}{name}" in base]
+            values |= {f"{path}.{start}{name}": base[f"{path}.{added}{name}"] for name in names}
+        for adapter, config in copy.adapters.items():
+            if private.is_plain_lora(module, adapter) and config.init_lora_weights in (True, False, "gaussian"):
+                names = [
+                    name for name in module.state_dict() if name.startswith("lora_") and adapter in name.split(".")
+                ]
+                if any(f"{path}.{name}" in wanted for name in names):
+                    made = _initial_lora(module, names, adapter, config.init_lora_weights)
+                    values |= {f"{path}.{name}": tensor for name, tensor in made.items()}
+    return {name: value for name, value in values.items() if name in wanted}
+
+
+def _initial_lora(module: nn.Module, names: list[str], adapter: str, method: bool | str) -> Tensors:
+    layer = copy_modules(module)
+    for name in names:
+        like = layer.get_parameter(name)
+        put_tensor(layer, name, torch.randn(like.shape, dtype=like.dtype, device="cpu"))
+    for factors in (layer.lora_A, layer.lora_B):
+        if adapter in factors:
+            factors[adapter].reset_parameters()
+    layer.reset_lora_parameters(adapter, method)
+    return {name: layer.get_parameter(name).detach() for name in names}

@@ -1,0 +1,201 @@
+"""Every use of a name that transformers, peft or accelerate does not promise to keep.
+
+`tests/integrations/test_huggingface_private.py` fails, with the name, when one of them moves.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Collection, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import conversion_mapping, core_model_loading, dynamic_module_utils, modeling_utils
+
+from treeckpt.live.wrappers import imported_class
+
+_TUNER_LAYER = "peft.tuners.tuners_utils.BaseTunerLayer"
+_LORA_LAYER = "peft.tuners.lora.layer.LoraLayer"
+_TRAINING_WRAPPER = "peft.utils.other.AuxiliaryTrainingWrapper"
+_COPYING_WRAPPER = "peft.utils.other.ModulesToSaveWrapper"
+
+Conversion = Any
+"""One of transformers' rules between the Hub's names and a model's: a renaming, or a converter that changes tensors."""
+
+
+def loading_conversions(model: Any) -> list[Conversion]:
+    """The rules that `from_pretrained` applies. They remember whether they were used, so each call makes new ones."""
+    return list(conversion_mapping.get_model_conversion_mapping(model))
+
+
+def used(conversions: Iterable[Conversion]) -> list[Conversion]:
+    return [conversion for conversion in conversions if conversion.was_used()]
+
+
+def remember_conversions(model: Any, conversions: list[Conversion] | None) -> None:
+    """Tell `save_pretrained` and `saving_conversions` which rules to reverse. With `None`, it is the usual ones."""
+    model._weight_conversions = conversions
+
+
+def saving_conversions(model: Any) -> list[Conversion]:
+    """The rules that `save_pretrained` applies."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        usual = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [one for one in usual if not isinstance(one, core_model_loading.PrefixChange)]
+    return [conversion.reverse_transform() for conversion in reversed(conversions)]
+
+
+def in_conversion_order(names: Iterable[str]) -> list[str]:
+    """Numbers sort by value, so that expert 10 follows expert 9."""
+    return sorted(names, key=core_model_loading.dot_natural_key)
+
+
+class ConversionRules:
+    """A list of conversions, as transformers applies it to names."""
+
+    def __init__(self, conversions: Collection[Conversion]) -> None:
+        self._renamings = [one for one in conversions if isinstance(one, core_model_loading.WeightRenaming)]
+        self._converters = [one for one in conversions if isinstance(one, core_model_loading.WeightConverter)]
+        self._by_pattern = {pattern: one for one in self._converters for pattern in one.source_patterns}
+
+    def name_on_load(self, name: str, prefix: str, state: Mapping[str, Any]) -> tuple[str, str | None]:
+        """The first name in the model that a stored tensor goes into, and the pattern of its converter, if any."""
+        rename = core_model_loading.rename_source_key
+        found = rename(name, self._renamings, self._converters, prefix, state)
+        if found[0] not in state and name in state:
+            found = rename(name, [], [], prefix, state)
+        return found[0], found[1]
+
+    def converter_on_save(self, name: str) -> tuple[str, str | None]:
+        """The first name that a converter makes of a model's tensor, and its pattern. Renaming comes after this."""
+        converted, pattern = core_model_loading.apply_converters(name, self._converters)
+        return converted, pattern
+
+    def renamed(self, name: str) -> str:
+        return str(core_model_loading.apply_renamings(name, self._renamings))
+
+    def convert(
+        self, target: str, patterns: Mapping[str, str], model: Any, tensors: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """Run a converter on the tensors that go into `target`. `patterns` has the pattern that each one matched."""
+        converter = copy.deepcopy(self._by_pattern[next(iter(patterns.values()))])
+        for name, pattern in patterns.items():
+            converter.add_tensor(target, name, pattern, tensors[name])
+        results = converter.convert(target, model=model, config=model.config)
+        return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
+
+
+def not_ignored_on_load(model: Any, missing: Iterable[str], extra: Iterable[str]) -> tuple[set[str], set[str]]:
+    """The missing and the extra names that `from_pretrained` would report."""
+    report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(extra))
+    model._adjust_missing_and_unexpected_keys(report)
+    return report.missing_keys, report.unexpected_keys
+
+
+def saved_names(model: Any) -> list[str]:
+    """The names in a meta model's state dict that `save_pretrained` writes. A tie is written once."""
+    ignored = model._keys_to_ignore_on_save or ()
+    state = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in ignored}
+    patterns = "|".join(modeling_utils._get_tied_weight_keys(model))
+    ties: dict[int, list[str]] = {}
+    for name in sorted(state):
+        ties.setdefault(id(state[name]), []).append(name)
+    for names in ties.values():
+        targets = [name for name in names if patterns and re.search(patterns, name)]
+        for name in targets[: len(names) - 1]:
+            del state[name]
+    return list(state)
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """For each name that is to share another's parameter, that other name. Changing the result changes the model."""
+    ties: dict[str, str] = vars(model).setdefault("all_tied_weights_keys", {})
+    return ties
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype, names: Iterable[str]) -> list[str]:
+    """The names that `from_pretrained` loads as float32 although it is asked for `dtype`."""
+    if not (plan := model._get_dtype_plan(dtype)):
+        return []
+    pattern = core_model_loading.build_glob_alternation(list(plan))[0]
+    return [name for name in names if pattern.search(name)]
+
+
+def initialise(model: Any, wanted: Collection[torch.Tensor]) -> None:
+    """Run the model's own initialisation, which passes over every tensor but these."""
+    ids = set(map(id, wanted))
+    for module in model.modules():
+        module._is_hf_initialized = False
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor._is_hf_initialized = id(tensor) not in ids
+    model.initialize_weights()
+
+
+def mark_initialised(model: nn.Module) -> None:
+    """Keep a later `init_weights`, such as that of a model built around this one, from overwriting it."""
+    for part in (*model.modules(), *model.parameters(), *model.buffers()):
+        vars(part)["_is_hf_initialized"] = True
+
+
+def mark_unchanged(generation_config: Any) -> None:
+    """A generation config that is saved as it was read is not checked as strictly as one that was edited."""
+    generation_config._original_object_hash = hash(generation_config)
+
+
+def extra_weight_files(config: Any) -> tuple[str, ...]:
+    """Safetensors files that a few architectures keep beside their main ones."""
+    return tuple(type(config).extra_files)
+
+
+def is_adapter_layer(module: Any) -> bool:
+    """Whether PEFT has put this module in the place of another, which it now holds."""
+    return isinstance(module, (imported_class(_TUNER_LAYER), imported_class(_TRAINING_WRAPPER)))
+
+
+def without_adapters(module: Any) -> tuple[nn.Module, str]:
+    """The module that any PEFT layers are wrapped around, and what they add to its names."""
+    inner = module
+    while is_adapter_layer(inner):
+        inner = inner.get_base_layer() if isinstance(inner, imported_class(_TUNER_LAYER)) else inner.original_module
+    path = next(name for name, one in module.named_modules() if one is inner)
+    return inner, f"{path}." if path else ""
+
+
+def trained_copies(module: Any) -> dict[str, str]:
+    """For a module in `modules_to_save`, what the names of each adapter's copy of it start with."""
+    if not isinstance(module, imported_class(_COPYING_WRAPPER)):
+        return {}
+    return {adapter: f"modules_to_save.{adapter}." for adapter in module.modules_to_save}
+
+
+def merge_layer(layer: Any) -> nn.Module:
+    """Merge a PEFT layer's active adapters into it, as `merge_and_unload` does, and return the plain module."""
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        plain: nn.Module = layer.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    else:
+        layer.merge()
+        plain = layer.get_base_layer()
+    return plain
+
+
+def is_plain_lora(module: Any, adapter: str) -> bool:
+    """Whether a module is a LoRA layer in which an adapter has two factors and nothing else, unlike DoRA."""
+    is_lora = isinstance(module, imported_class(_LORA_LAYER)) and type(module).__module__.startswith(
+        "peft.tuners.lora."
+    )
+    return is_lora and adapter in module.r and adapter not in module.lora_variant
+
+
+def model_from_config(kind: Any, config: Any) -> Any:
+    """Build a model or auto class in the config's dtype, which its constructor would ignore."""
+    return kind.from_config(config) if hasattr(kind, "from_config") else kind._from_config(config)
+
+
+def save_custom_code(model: Any, folder: str) -> None:
+    """Copy the source files of a model that came with its own code."""
+    if model.is_remote_code():
+        dynamic_module_utils.custom_object_save(model, folder, config=model.config)
