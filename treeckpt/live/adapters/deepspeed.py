@@ -29,8 +29,8 @@ add_object_wrapper(_ZERO_OPTIMIZER, "optimizer")
 
 class DeepSpeedAdapter(Adapter):
     def node_for(self, value: Any, *, is_template: bool) -> Node | None:
-        if isinstance(value, imported_class("deepspeed.runtime.engine.DeepSpeedEngine")):
-            return _engine_node(value)
+        if parts := engine_parts(value):
+            return CompoundNode(value=value, children=parts, optional=("counters",))
         return _zero_node(value) if isinstance(value, imported_class(_ZERO_OPTIMIZER)) else None
 
     def module_parts(self, module: nn.Module, prefixes: Prefixes) -> ModuleParts:
@@ -54,8 +54,13 @@ class DeepSpeedAdapter(Adapter):
             parameter.partition()
 
 
-def _engine_node(engine: Any) -> CompoundNode:
-    """An engine has the paths that `open` gives DeepSpeed's own checkpoints. Those have no counters."""
+def engine_parts(engine: Any) -> dict[str, Any]:
+    """The objects in an engine, and none for anything else.
+
+    They have the paths that `open` gives DeepSpeed's own checkpoints. Those have no counters.
+    """
+    if not isinstance(engine, imported_class("deepspeed.runtime.engine.DeepSpeedEngine")):
+        return {}
     known_optimizers = torch.optim.Optimizer, type(None), imported_class(_ZERO_OPTIMIZER)
     refused = {
         "pipeline parallelism": engine.pipeline_parallelism,
@@ -67,8 +72,7 @@ def _engine_node(engine: Any) -> CompoundNode:
         if used:
             raise UnsupportedLeafError(f"a DeepSpeed engine with {feature} is not supported")
     parts = {"model": engine.module, "optimizer": engine.optimizer, "lr_scheduler": engine.lr_scheduler}
-    children = {key: part for key, part in parts.items() if part is not None} | {"counters": _EngineCounters(engine)}
-    return CompoundNode(value=engine, children=children, optional=("counters",))
+    return {key: part for key, part in parts.items() if part is not None} | {"counters": _EngineCounters(engine)}
 
 
 class _EngineCounters:

@@ -37,7 +37,7 @@ class TorchdataAdapter(Adapter):
         if not isinstance(value, imported_class("torchdata.stateful_dataloader.StatefulDataLoader")):
             return None
         state = {} if is_template else _loader_state(value)  # A template's state is costly, and says nothing.
-        return ObjectNode(value=value, children={STATE: state}, set_state=_set_loader_state, always_saved=True)
+        return ObjectNode(value=value, children={STATE: state}, set_state=set_loader_state, always_saved=True)
 
 
 def _generators(loader: Any) -> dict[str, torch.Generator]:
@@ -51,7 +51,7 @@ def _loader_state(loader: Any) -> Any:
     return state | {_GENERATORS: {name: generator.get_state() for name, generator in _generators(loader).items()}}
 
 
-def _set_loader_state(loader: Any, state: dict[str, Any]) -> None:
+def set_loader_state(loader: Any, state: dict[str, Any]) -> None:
     """The first `iter` after a load draws seeds, which an uninterrupted run drew long ago. Do it now."""
     generators = state.pop(_GENERATORS, {})
     loader.load_state_dict(state)
