@@ -4,7 +4,9 @@ from treeckpt.integrations.huggingface.packages import required_package as _requ
 
 _required_package("transformers")
 
+from treeckpt.integrations.huggingface.accelerator import accelerator_state  # noqa: E402
 from treeckpt.integrations.huggingface.exporting import export  # noqa: E402
 from treeckpt.integrations.huggingface.loading import load  # noqa: E402
+from treeckpt.integrations.huggingface.trainer import TreeTrainer, TreeTrainerMixin  # noqa: E402
 
-__all__ = ["export", "load"]
+__all__ = ["TreeTrainer", "TreeTrainerMixin", "accelerator_state", "export", "load"]

@@ -132,7 +132,7 @@ class HubExport:
         self._adapter_configs = {name: _adapter_config(copy, config) for name, config in copy.adapters.items()}
         if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
             raise SettingError(f"tokenizer is a tokenizer or a processor, not a {type(tokenizer).__name__}.")
-        self._tokenizer = {} if tokenizer is None else _files_written(tokenizer.save_pretrained)
+        self._tokenizer = {} if tokenizer is None else files_written(tokenizer.save_pretrained)
 
     def weights_in(self, stored: StoredModel, config: Any, exchange: Exchange, options: Options) -> Any:
         """The model's weights by live name, from a source in any layout. An adapter's base is fetched to merge it."""
@@ -283,7 +283,7 @@ def _config_files(model: Any, dtype: torch.dtype) -> dict[str, bytes]:
         if model.can_generate():
             model.generation_config.save_pretrained(folder)
 
-    return _files_written(save)
+    return files_written(save)
 
 
 def _adapter_config(copy: ModelCopy, config: Any) -> dict[str, bytes]:
@@ -292,10 +292,10 @@ def _adapter_config(copy: ModelCopy, config: Any) -> dict[str, bytes]:
     config.base_model_name_or_path = config.base_model_name_or_path or copy.base.name_or_path or None
     # Without a task, PEFT's auto classes find the base's class through this.
     mapping = None if config.task_type else {"base_model_class": kind.__name__, "parent_library": kind.__module__}
-    return _files_written(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))
+    return files_written(lambda folder: config.save_pretrained(folder, auto_mapping_dict=mapping))
 
 
-def _files_written(save: Callable[[str], object]) -> dict[str, bytes]:
+def files_written(save: Callable[[str], object]) -> dict[str, bytes]:
     """The files that a `save_pretrained` method writes, by their paths in its folder."""
     with tempfile.TemporaryDirectory() as folder:
         save(folder)

@@ -199,3 +199,116 @@ def save_custom_code(model: Any, folder: str) -> None:
     """Copy the source files of a model that came with its own code."""
     if model.is_remote_code():
         dynamic_module_utils.custom_object_save(model, folder, config=model.config)
+
+
+def accelerator_objects(accelerator: Any) -> dict[str, list[Any]]:
+    """What an `Accelerator` has prepared or registered, by kind."""
+    return {
+        "model": list(accelerator._models),
+        "optimizer": list(accelerator._optimizers),
+        "scheduler": list(accelerator._schedulers),
+        "dataloader": list(accelerator._dataloaders),
+        "custom": list(accelerator._custom_objects),
+    }
+
+
+def has_save_hooks(accelerator: Any) -> bool:
+    return bool(accelerator._save_model_state_pre_hook)
+
+
+def is_finished(position: Mapping[str, Any]) -> bool:
+    """Whether the state dict of a prepared, stateful loader is from the end of an epoch."""
+    return bool(position.get("_iterator_finished"))
+
+
+def is_midway(position: Mapping[str, Any]) -> bool:
+    """Whether it is from within an epoch. Before the first batch, it has no such key."""
+    return position.get("_iterator_finished") is False
+
+
+def uploads_checkpoints(callback: Any) -> bool:
+    """Whether one of transformers' callbacks for an experiment tracker is set to read each checkpoint in `on_save`."""
+    settings = "_log_artifacts", "_should_upload_checkpoint", "sync_checkpoints"
+    log_model = getattr(callback, "_log_model", None)
+    return log_model in (True, "checkpoint", "all") or any(getattr(callback, name, False) for name in settings)
+
+
+def output_folder(trainer: Any, trial: Any) -> str:
+    """The folder of the run, which is another for each trial of a hyperparameter search."""
+    return str(trainer._get_output_dir(trial=trial))
+
+
+def push_checkpoint(trainer: Any, folder: str) -> None:
+    trainer._push_from_checkpoint(folder)
+
+
+_TrainerBase: Any = object
+"""The mixin gets its real base from the class that it is mixed into."""
+SAVING_METHODS = (
+    "_save_checkpoint",
+    "_save_optimizer_and_scheduler",
+    "_save_scaler",
+    "_save_rng_state",
+    "_save",
+    "save_model",
+)
+"""The methods of `Trainer` that write the files of its own checkpoints."""
+
+
+class TrainerHooks(_TrainerBase):  # type: ignore[misc]
+    """Overrides the private methods through which `Trainer` saves and resumes. The mixin does the work."""
+
+    _tree_saves: Any
+    _tree_restores: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.is_distributed_loading_by_transformers = self._is_sharded_by_transformers
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Trainer refuses `save_only_model` with some settings of FSDP, because of its own files."""
+        wanted, self.args.save_only_model = self.args.save_only_model, False
+        try:
+            super().create_accelerator_and_postprocess()
+        finally:
+            self.args.save_only_model = wanted
+
+    def _validate_args(self) -> None:
+        super()._validate_args()
+        self._tree_saves.check_settings()
+        # The rest of `Trainer.__init__` would refuse to save the optimizer of such a model.
+        self._is_sharded_by_transformers: bool = self.is_distributed_loading_by_transformers
+        self.is_distributed_loading_by_transformers = False
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        self._tree_saves.begin(self._trial, resume_from_checkpoint)
+        return prepared
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._tree_saves.after_step()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self._tree_saves.save(trial)
+
+    def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
+        self._tree_saves.wait_on_all_ranks()
+        return super()._finalize_training(trial, num_train_samples, start_time)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._tree_restores.restore_model(resume_from_checkpoint, self.model if model is None else model)
+
+    def _load_best_model(self) -> None:
+        self._tree_restores.restore_model(self.state.best_model_checkpoint, self.model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._tree_restores.restore_optimizer(checkpoint)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """The scaler comes back together with the optimizer."""
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint is not None:
+            self._tree_restores.restore_generators(checkpoint)
