@@ -18,6 +18,8 @@ import torch.distributed as dist
 from treeckpt.errors import RankError, SettingError
 
 _SLICES = 10
+_clones: weakref.WeakKeyDictionary[dist.Store, dist.Store] = weakref.WeakKeyDictionary()
+"""The one further socket that this process has to each group's Store. Its host needs a descriptor for every socket."""
 
 
 class Connection:
@@ -93,10 +95,12 @@ class Connection:
         raise TimeoutError
 
     def _connected(self) -> dist.Store:
-        """A connection of its own, which no blocking call of another thread can hold up."""
+        """A socket that no blocking call of torch's can hold up. treeckpt's requests never wait, so they share it."""
         if self._own is None:
             try:
-                self._own = dist.PrefixStore(self._prefix, self._shared.clone())  # type: ignore[attr-defined]
+                if self._shared not in _clones:
+                    _clones.setdefault(self._shared, self._shared.clone())  # type: ignore[attr-defined]
+                self._own = dist.PrefixStore(self._prefix, _clones[self._shared])
             except RuntimeError as error:
                 if "pure virtual" not in str(error):
                     raise
