@@ -32,6 +32,9 @@ class Options:
         verify: Check every byte that is read against its digest. Without this, damage can go unnoticed.
         share_reads: On restore, read the bytes that several ranks need once, and pass them on through
             the process group.
+        overlap: Let `save_async` return before it has copied the parameters and slots of the tree's optimizers.
+            Their next `step()` waits for the copy, and nothing else may write to them until then. Such a write
+            fails the save, but one through `.data`, NumPy or a fused kernel goes unnoticed.
         progress: Whether the first rank shows a progress bar for foreground work. By default it does
             once the work has taken a second, on a terminal or in a notebook.
         storage: Settings for TensorStore's key-value store, such as `endpoint` for S3, or
@@ -50,6 +53,7 @@ class Options:
     max_inflight_bytes: int = 128 * MiB
     verify: bool = True
     share_reads: bool = False
+    overlap: bool = False
     progress: bool | None = None
     storage: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
@@ -66,6 +70,8 @@ class Options:
                 raise SettingError(f"Options: {name} is a whole number of at least {least}, not {value!r}.")
         if self.chunk_bytes > 2048 * MiB:
             raise SettingError(f"Options: chunk_bytes is at most 2 GiB, not {self.chunk_bytes}.")
+        if not isinstance(self.overlap, bool):
+            raise SettingError(f"Options: overlap is True or False, not {self.overlap!r}.")
         if not (self.progress is None or isinstance(self.progress, bool)):
             raise SettingError(f"Options: progress is True, False or None, not {self.progress!r}.")
         try:

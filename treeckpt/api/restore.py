@@ -31,6 +31,7 @@ from treeckpt.restoring.planner import plan_restore
 from treeckpt.restoring.shared_reads import SharedReads
 from treeckpt.restoring.source import open_source
 from treeckpt.saving import background
+from treeckpt.saving.overlap import finish_overlapped_copy
 from treeckpt.tree.plan import Plan
 from treeckpt.workers import uncollected
 
@@ -81,6 +82,7 @@ def restore(
     options = options or Options()
     if isinstance(source, str | os.PathLike):
         background.finish()  # It may be replacing this very checkpoint.
+    finish_overlapped_copy()
     with _partly_filled_note() as progress, open_exchange(options, "restore") as exchange:
         rules = Rules(keep, allow_missing, allow_extra, cast, device, inplace)
         captured = capture(template, exchange.rank, is_template=True, keep_lists=True)

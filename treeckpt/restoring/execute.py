@@ -22,7 +22,8 @@ from treeckpt.options import MiB, Options
 from treeckpt.restoring.load_code import Fill, LoadCode, load_module
 from treeckpt.restoring.plan import Constant, Destination, LoadResult, PlannedTree, Read, RestorePlan
 from treeckpt.restoring.shared_reads import Copy, SharedReads
-from treeckpt.tree.bits import Bits, carrier, dtype_name, empty_bits, from_bits, pinned_bits, to_bits
+from treeckpt.tree.bits import Bits, carrier, dtype_name, from_bits, to_bits
+from treeckpt.tree.devices import copy_and_wait, host_buffer
 from treeckpt.tree.leaf import SMALL_BYTES, LazyArray, fill_tasks
 from treeckpt.tree.memory import NumpyArray, TensorArray, is_addressable
 from treeckpt.tree.notes import CHECKSUM, Notes, field_by_path
@@ -262,10 +263,10 @@ def _parts_task(source: LazyArray, block: Box, parts: list[tuple[Box, torch.Tens
 def _copy_parts(source: LazyArray, parts: list[tuple[Box, torch.Tensor]]) -> None:
     """Fill views with their boxes of a source, through one read into a buffer."""
     around = _around([box for box, _ in parts])
-    staged = _read(source, around, pinned=parts[0][1].is_cuda)
+    staged = _read(source, around, parts[0][1].device)
     with torch.inference_mode():  # The mode is per thread, and the caller's may have made the view.
         for box, view in parts:
-            view.copy_(staged if box == around else staged[box.within(around).slices])
+            copy_and_wait(view, staged if box == around else staged[box.within(around).slices])
 
 
 def _copy_to_numpy(source: LazyArray, out: np.ndarray[Any, Any]) -> None:
@@ -277,8 +278,8 @@ def _copy_to_numpy(source: LazyArray, out: np.ndarray[Any, Any]) -> None:
         np.copyto(out, source.__array__(), casting="unsafe")
 
 
-def _read(source: LazyArray, box: Box, *, pinned: bool = False) -> torch.Tensor:
-    bits = (pinned_bits if pinned else empty_bits)(box.shape, source.dtype_name)
+def _read(source: LazyArray, box: Box, bound_for: torch.device | None = None) -> torch.Tensor:
+    bits = host_buffer(box.shape, source.dtype_name, bound_for)
     if bits.size:
         source.fill(box, bits)
     return from_bits(bits, source.dtype_name)

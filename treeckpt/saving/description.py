@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from treeckpt.errors import UnsupportedLeafError, listed
 from treeckpt.layout.box import Box, Shape
 from treeckpt.live.capture import Capture
@@ -36,7 +38,7 @@ class UndeclaredByRank(ByRank):
 
 @dataclass(frozen=True)
 class TreeToSave:
-    """The part of a capture that a save needs. It refers to no live object but the arrays' memory.
+    """The part of a capture that a save needs. It refers to no live object but tensors.
 
     Attributes:
         leaves: The entries by path, with lazy arrays.
@@ -47,6 +49,8 @@ class TreeToSave:
         buffers: The paths of buffers. One that comes from a checkpoint has the size of the job that it was part of.
         modules: The paths of modules.
         notes: What the tree knows about its parts besides their values.
+        stepped: The parameters and slots of the optimizers whose `step()` can be made to wait for a snapshot.
+        require_unchanged: Raises if the values may have changed while a snapshot was copying them.
     """
 
     leaves: dict[str, Entry]
@@ -57,6 +61,8 @@ class TreeToSave:
     buffers: dict[str, int | None]
     modules: list[str]
     notes: Notes
+    stepped: list[torch.Tensor]
+    require_unchanged: Callable[[], None] = lambda: None
 
     def arrays(self) -> list[LazyArray]:
         """Every array, also within per-rank values."""
@@ -104,6 +110,7 @@ class TreeToSave:
             buffers=buffers,
             modules=[node.path or "" for node in modules],
             notes=notes,
+            stepped=[tensor for node in optimizers for tensor in node.changed_by_step()],
         )
 
 

@@ -180,6 +180,7 @@ class SaveRun:
         share = share_of(self.exchange.rank, leaves, plan, self._options)
         self.participant = Participant(self.exchange, request.storage, attempt, share)
         written = self.participant.write(request.base)
+        request.tree.require_unchanged()
         self.participant.agree_on_outcome(written, partial(self._commit, plan))
         self.warnings = warnings_for(plan, leaves, request.tree)
         if self.attempt is not None:  # The other ranks have their answer, and do not wait for this.

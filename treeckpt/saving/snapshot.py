@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import mmap
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,44 @@ from treeckpt.layout.box import Box
 from treeckpt.live.arrays import synchronize
 from treeckpt.options import Options
 from treeckpt.saving.description import TreeToSave
-from treeckpt.tree.bits import Bits, carrier, device_type, from_bits
-from treeckpt.tree.leaf import LazyArray, fill_tasks
-from treeckpt.tree.memory import TensorArray
+from treeckpt.saving.overlap import OverlappedCopy, finish_overlapped_copy, overlappable
+from treeckpt.tree import devices
+from treeckpt.tree.bits import Bits, carrier, from_bits
+from treeckpt.tree.leaf import LazyArray, fill_tasks, ties_among
+from treeckpt.tree.memory import BitsArray, TensorArray
 from treeckpt.tree.paths import ByRank, Entry, map_tree
-from treeckpt.workers import Task, run_tasks
+from treeckpt.workers import Task, run_tasks, uncollected
 
 _ALIGNMENT = 64
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Copy:
+    """One array on its way to the staging memory. `event` tells when a copy from a device has ended."""
+
+    source: LazyArray | None
+    pieces: list[tuple[Box, Bits]]
+    overlapped: OverlappedCopy | None = None
+    event: torch.Event | None = None
+
+    def wait(self) -> None:
+        if self.overlapped is not None:
+            self.overlapped.wait_until_queued()
+        if (event := self.event) is not None:
+            event.synchronize()
+
+
+class _StagedArray(BitsArray):
+    """Reading it waits for its own copy only, so the first arrays are written while a device still sends the rest."""
+
+    def __init__(self, like: LazyArray, copy: _Copy) -> None:
+        super().__init__(like.shape, like.dtype_name, copy.pieces)
+        self.held, self.numpy, self.sharding = like.held, like.numpy, like.sharding
+        self._copy = copy
+
+    def parts(self, box: Box) -> list[tuple[Box, Bits]]:
+        self._copy.wait()
+        return super().parts(box)
 
 
 class StagingMemory:
@@ -33,59 +64,103 @@ class StagingMemory:
         self._mapping: mmap.mmap | None = None
         self._is_pinned = False
 
+    @uncollected()
     def snapshot(self, tree: TreeToSave, options: Options) -> TreeToSave:
         """The same tree over copies of its values. It is good until the next snapshot."""
-        arrays = tree.arrays()
-        parts = {(array.identity(), box): (array, box) for array in arrays for box in _boxes(array)}
-        sizes = [-(-box.size * array.itemsize // _ALIGNMENT) * _ALIGNMENT for array, box in parts.values()]
-        self._reserve(sum(sizes), next(filter(None, map(_cuda_device, arrays)), None))
+        finish_overlapped_copy()  # A save that failed early may have left it running.
+        arrays = {id(array): array for array in tree.arrays()}
+        ties = ties_among(arrays)
+        copies = self._place({key: array for key, array in arrays.items() if key not in ties})
+        synchronize((), arrays.values())  # They may have been written on any stream.
 
-        synchronize((), arrays)
-        copies: dict[Hashable, torch.Tensor] = {}
-        tasks: list[Task] = []
-        offset = 0
-        for (key, (array, box)), size in zip(parts.items(), sizes, strict=True):
-            out = np.ndarray(box.shape, carrier(array.dtype_name), self._memory.data, offset)
-            offset += size
-            copies[key] = from_bits(out, array.dtype_name)
-            if isinstance(array, TensorArray) and _cuda_device(array) and box in (views := dict(array.pieces)):
-                copies[key].copy_(views[box].detach().resolve_conj().resolve_neg(), non_blocking=True)
-            else:
-                tasks += fill_tasks(array, box, out)
-        run_tasks(tasks, options, label="Copying")
-        synchronize((), arrays)  # The caller may go on to change a tensor from any stream.
+        later, watched = overlappable(tree) if options.overlap else ({}, [])
+        now = [copy for key, copy in copies.items() if key not in later]
+        try:
+            _start(now, options)
+        finally:
+            _finish(now)
 
-        def frozen(leaf: Any) -> Any:
-            if not isinstance(leaf, LazyArray):
-                return set(leaf) if type(leaf) is set else leaf
-            copy = TensorArray(leaf.shape, leaf.dtype, [(box, copies[leaf.identity(), box]) for box in _boxes(leaf)])
-            copy.held, copy.numpy, copy.sharding = leaf.held, leaf.numpy, leaf.sharding
-            return copy
+        def staged(leaf: Any) -> Any:
+            if isinstance(leaf, LazyArray):
+                return _StagedArray(leaf, copies[ties.get(id(leaf), id(leaf))])
+            return set(leaf) if type(leaf) is set else leaf
 
-        return dataclasses.replace(tree, leaves=_map_leaves(frozen, tree))
+        result = dataclasses.replace(tree, leaves=_map_leaves(staged, tree), stepped=[])
+        if not (rest := {key: copy for key, copy in copies.items() if key in later}):
+            return result
+        start, finish = partial(_start, list(rest.values()), options), partial(_finish, list(rest.values()))
+        overlapped = OverlappedCopy(watched, start, finish)
+        for key, copy in rest.items():
+            copy.source, copy.overlapped = later[key], overlapped
+        overlapped.begin()
+        return dataclasses.replace(result, require_unchanged=overlapped.require_unchanged)
 
     def release(self) -> None:
         """Give the memory back to the system. The last snapshot is no longer good."""
+        finish_overlapped_copy()
         if self._is_pinned:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(self._memory.ctypes.data))
+            devices.unpin(self._memory)
         if self._mapping is not None and hasattr(mmap, "MADV_REMOVE"):
             with contextlib.suppress(OSError):  # A traceback or a forked child may keep the mapping itself alive.
                 self._mapping.madvise(mmap.MADV_REMOVE)
         self._memory, self._mapping, self._is_pinned = np.empty(0, np.uint8), None, False
 
-    def _reserve(self, nbytes: int, cuda: torch.device | None) -> None:
+    def _place(self, arrays: dict[int, LazyArray]) -> dict[int, _Copy]:
+        """Find room for the boxes that this rank has of each array."""
+        offsets: dict[int, list[tuple[Box, int]]] = {}
+        end = 0
+        for key, array in arrays.items():
+            offsets[key] = []
+            for box in array.local_boxes():
+                if size := box.size:
+                    offsets[key].append((box, end))
+                    end += -(-size * array.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self._reserve(end, next(filter(None, map(_device_with_streams, arrays.values())), None))
+        copies, memory = {}, self._memory.data
+        for key, array in arrays.items():
+            dtype = carrier(array.dtype_name)
+            copies[key] = _Copy(array, [(box, np.ndarray(box.shape, dtype, memory, at)) for box, at in offsets[key]])
+        return copies
+
+    def _reserve(self, nbytes: int, device: torch.device | None) -> None:
         if nbytes > self._memory.size:
             self.release()
             # A shared mapping is not copied on write, so a DataLoader's forked workers do not double it.
             # The room to spare saves a state that grows a little from starting afresh each time.
             self._mapping = mmap.mmap(-1, nbytes + nbytes // 64)
             self._memory = np.frombuffer(self._mapping, np.uint8)
-        if cuda is not None and self._memory.size and not self._is_pinned:
-            # torch's own pinned allocator rounds up to a power of two, and never gives memory back.
-            with torch.cuda.device(cuda):
-                register = torch.cuda.cudart().cudaHostRegister
-                torch.cuda.check_error(register(self._memory.ctypes.data, self._memory.size, _PORTABLE))
-            self._is_pinned = True
+        if device is not None and self._memory.size and not self._is_pinned:
+            self._is_pinned = devices.pin(self._memory, device)
+
+
+def _start(copies: list[_Copy], options: Options) -> None:
+    """Queue the copies from devices that have streams, and then make all the others."""
+    by_device: dict[torch.device, list[tuple[_Copy, Bits, torch.Tensor, str]]] = {}
+    tasks: list[Task] = []
+    for copy in copies:
+        source = copy.source
+        assert source is not None
+        device = _device_with_streams(source)
+        views: dict[Hashable, torch.Tensor] = dict(source.pieces) if device and isinstance(source, TensorArray) else {}
+        for box, out in copy.pieces:
+            if device is not None and box in views:
+                by_device.setdefault(device, []).append((copy, out, views[box], source.dtype_name))
+            else:
+                tasks += fill_tasks(source, box, out)
+    for device, queued in by_device.items():
+        with devices.side_stream(device) as stream:
+            for copy, out, view, dtype in queued:
+                copy.event = devices.start_copy(from_bits(out, dtype), view.detach(), stream)
+    is_from_memory = all(isinstance(copy.source, TensorArray) for copy in copies)
+    run_tasks(tasks, options, label="Copying", busy=is_from_memory)
+
+
+def _finish(copies: list[_Copy]) -> None:
+    """Wait for the devices, and let go of the live tensors."""
+    for copy in copies:
+        if copy.event is not None:
+            copy.event.synchronize()
+        copy.source = copy.event = None
 
 
 def _map_leaves(function: Callable[[Any], Any], tree: TreeToSave) -> dict[str, Entry]:
@@ -95,10 +170,5 @@ def _map_leaves(function: Callable[[Any], Any], tree: TreeToSave) -> dict[str, E
     }
 
 
-def _boxes(array: LazyArray) -> list[Box]:
-    """What this rank has of an array."""
-    return [box for box in array.local_boxes() if box.size]
-
-
-def _cuda_device(array: LazyArray) -> torch.device | None:
-    return array.device if isinstance(array, TensorArray) and device_type(array.device) == "cuda" else None
+def _device_with_streams(array: LazyArray) -> torch.device | None:
+    return array.device if isinstance(array, TensorArray) and devices.has_streams(array.device) else None

@@ -19,7 +19,7 @@ from treeckpt.store.manifest import ArrayRecord, BlockRecord, RankIndex, block_d
 from treeckpt.store.zarr import Pack, ZarrArray
 from treeckpt.tree.bits import ITEMSIZE, carrier, digest, zero_bits
 from treeckpt.tree.leaf import SMALL_BYTES, LazyArray
-from treeckpt.tree.memory import TensorArray
+from treeckpt.tree.memory import BitsArray, TensorArray
 from treeckpt.workers import Task, run_tasks
 
 _ALIGNMENT = 16
@@ -170,7 +170,8 @@ class _ShareWriter:
         data = zero_bits((self.pack_sizes[number],), "uint8")
         view, shape_of = data.data, cache(attrgetter("shape"))  # Like arrays have the same boxes.
         # Threads that pack small tensors at once would only take the interpreter's lock from one another.
-        takes_turns = data.nbytes <= SMALL_BYTES * len(members) and isinstance(members[0][0][1], TensorArray)
+        is_in_memory = isinstance(members[0][0][1], TensorArray | BitsArray)
+        takes_turns = is_in_memory and data.nbytes <= SMALL_BYTES * len(members)
         with self._turn if takes_turns else contextlib.nullcontext():
             for (key, source, box, nbytes), offset in members:
                 source.fill(box, np.ndarray(shape_of(box), carrier(source.dtype_name), data, offset))

@@ -62,13 +62,6 @@ def zero_bits(shape: Shape, dtype: str) -> Bits:
     return bits
 
 
-def pinned_bits(shape: Shape, dtype: str) -> Bits:
-    """A buffer that a CUDA device copies to and from directly. Torch's allocator reuses it once it is dropped."""
-    import torch
-
-    return torch.empty(shape, dtype=torch_dtype(carrier(dtype)), device="cpu", pin_memory=True).numpy()
-
-
 @functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

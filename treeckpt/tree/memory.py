@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from treeckpt.errors import MismatchError, UnsupportedLeafError
 from treeckpt.layout.box import Box, Shape
-from treeckpt.tree.bits import Bits, carrier, device_type, dtype_name, from_bits, pinned_bits, to_bits
+from treeckpt.tree.bits import Bits, carrier, device_type, dtype_name, from_bits, to_bits
+from treeckpt.tree.devices import copy_and_wait, host_buffer
 from treeckpt.tree.leaf import LazyArray, described
 
 if TYPE_CHECKING:
     import torch
+
+View = TypeVar("View", "torch.Tensor", Bits)
 
 
 class TensorArray(LazyArray):
@@ -36,19 +39,17 @@ class TensorArray(LazyArray):
     def fill(self, box: Box, out: Bits) -> None:
         for part, view in self._views(box):
             target = out if part == box else out[part.within(box).slices]
-            if is_addressable(view):
-                target[...] = to_bits(view)
-            else:
-                from_bits(target, self.dtype_name).copy_(view.detach())
+            target[...] = self._on_host(view)
 
     def bits(self, box: Box) -> Bits:
         views = self._views(box)
-        if len(views) == 1 and is_addressable(views[0][1]):
-            return to_bits(views[0][1])
-        if not any(view.is_cuda for _, view in views):
-            return super().bits(box)
-        self.fill(box, out := pinned_bits(box.shape, self.dtype_name))
-        return out
+        return self._on_host(views[0][1]) if len(views) == 1 else super().bits(box)
+
+    def detached(self) -> TensorArray:
+        """The same array over new views of its memory."""
+        array = object.__new__(TensorArray)
+        vars(array).update(vars(self), pieces=[(box, view.detach()) for box, view in self.pieces])
+        return array
 
     def identity(self) -> Hashable:
         key: tuple[Hashable, ...] = (self.shape,)
@@ -76,18 +77,37 @@ class TensorArray(LazyArray):
     def _views(self, box: Box) -> list[tuple[Box, torch.Tensor]]:
         if self.is_abstract():
             raise UnsupportedLeafError(f"This {described(self)} is on the meta device, so it has no values.")
-        views = []
-        for piece, view in self.pieces:
-            if piece == box:
-                return [(box, view)]
-            if part := piece.intersect(box):
-                views.append((part, view[part.within(piece).slices]))
-        if sum(part.size for part, _ in views) != box.size:
-            raise MismatchError(
-                f"Box {box} of a sharded {described(self)} lies on another rank, in whole or in part. "
-                "Pass the tree through treeckpt.transforms.gather, or save it and open the checkpoint."
-            )
-        return views
+        return _parts_of(self, self.pieces, box)
+
+    def _on_host(self, view: torch.Tensor) -> Bits:
+        """The bits of a view, which are copied only if they have to be."""
+        if is_addressable(view):
+            return to_bits(view)
+        out = host_buffer(tuple(view.shape), self.dtype_name, view.device)
+        copy_and_wait(from_bits(out, self.dtype_name), view.detach())
+        return out
+
+
+class BitsArray(LazyArray):
+    """An array whose boxes are buffers in host memory. Arrays with the same list of `pieces` are tied."""
+
+    def __init__(self, shape: Shape, dtype: str, pieces: list[tuple[Box, Bits]]) -> None:
+        self.shape, self.dtype_name, self.pieces = shape, dtype, pieces
+
+    def fill(self, box: Box, out: Bits) -> None:
+        for part, bits in self.parts(box):
+            target = out if part == box else out[part.within(box).slices]
+            target[...] = bits
+
+    def bits(self, box: Box) -> Bits:
+        parts = self.parts(box)
+        return parts[0][1] if len(parts) == 1 else super().bits(box)
+
+    def identity(self) -> Hashable:
+        return id(self.pieces)
+
+    def parts(self, box: Box) -> list[tuple[Box, Bits]]:
+        return _parts_of(self, self.pieces, box)
 
 
 class NumpyArray(LazyArray):
@@ -115,6 +135,22 @@ class NumpyArray(LazyArray):
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
         return {owner.ctypes.data}
+
+
+def _parts_of(array: LazyArray, pieces: list[tuple[Box, View]], box: Box) -> list[tuple[Box, View]]:
+    """The views of an array's pieces that make up a box."""
+    views = []
+    for piece, view in pieces:
+        if piece == box:
+            return [(box, view)]
+        if part := piece.intersect(box):
+            views.append((part, view[part.within(piece).slices]))
+    if sum(part.size for part, _ in views) != box.size:
+        raise MismatchError(
+            f"Box {box} of a sharded {described(array)} lies on another rank, in whole or in part. "
+            "Pass the tree through treeckpt.transforms.gather, or save it and open the checkpoint."
+        )
+    return views
 
 
 @functools.lru_cache(maxsize=1024)

@@ -69,6 +69,13 @@ class OptimizerNode(Node):
         """The shards in tensors that only the optimizer has, if they are copies of the `known` parameters."""
         return {}
 
+    def changed_by_step(self) -> list[torch.Tensor]:
+        """Its parameters and slots, if it changes them in a `step()` that runs torch's hooks first."""
+        if self.flats or not getattr(getattr(type(self.optimizer), "step", None), "hooked", False):
+            return []
+        slots = [slot for slots in self.slots.values() for slot in slots.values() if isinstance(slot, torch.Tensor)]
+        return [*self.slots, *slots]
+
     def slots_by_name(self) -> dict[str, dict[str, Any]]:
         """The slots of each parameter that this rank steps. Those that are shaped like it are sharded like it."""
         counters = counters_among(self.slots.values())
