@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -81,6 +82,46 @@ def sharing(folder):
 
 def test_four_ranks_that_share_their_reads_read_one_copy(tmp_path):
     assert launch(4, sharing, tmp_path) == pytest.approx([2 << 20] * 4, rel=0.2)
+
+
+def sharing_parts(folder):
+    values, reads = counting(256, 32, 128), {}
+    treeckpt.save({"x": values}, folder, options=treeckpt.Options(chunk_bytes=1 << 18))
+    options = treeckpt.Options(share_reads=True, max_inflight_bytes=1 << 19)
+    cases = {
+        "columns": (mesh("a"), [Shard(1)], torch.float32),
+        "last dimension, cast": (mesh("a"), [Shard(2)], torch.float64),
+        "rows and columns": (mesh("a", "b"), [Shard(0), Shard(1)], torch.float32),
+        "replicas of columns": (mesh("a", "b"), [Replicate(), Shard(2)], torch.float32),
+    }
+    for name, (over, placements, dtype) in cases.items():
+        expected = distribute_tensor(values.to(dtype), over, placements)
+        template, start = {"x": torch.zeros_like(expected)}, bytes_read()
+        restored = treeckpt.restore(template, folder, cast=True, options=options)
+        reads[name] = (bytes_read() - start) / values.nbytes
+        assert_same(restored["x"].to_local(), expected.to_local())
+    return reads
+
+
+def test_ranks_that_need_different_columns_of_stored_rows_read_one_copy(tmp_path):
+    for reads in launch(4, sharing_parts, tmp_path):
+        assert list(reads.values())[1:] == pytest.approx([0.25] * 3, rel=0.1)  # The first also reads code to import.
+
+
+def sockets_to_the_store(folder):
+    def count():
+        return len(psutil.Process().net_connections("tcp"))
+
+    dist.barrier()
+    before = count()
+    with treeckpt.CheckpointManager(folder) as manager:
+        manager.save(1, {"x": 1})
+        manager.restore({"x": 0})
+    return count() - before
+
+
+def test_a_rank_opens_one_socket_to_the_store_for_all_its_calls(tmp_path):
+    assert launch(2, sockets_to_the_store, tmp_path)[1] == 1
 
 
 def sharing_own_values(folder):
