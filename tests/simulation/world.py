@@ -72,6 +72,9 @@ class Rank(threading.Thread):
         """A rank's further threads die with it."""
         self.is_dead = False
         self.at_exit = []
+        self.running = 0
+        """How many threads its process has. Exit waits for them all."""
+        self.process.running += 1
 
     def run(self):
         self.turn.acquire()
@@ -81,8 +84,10 @@ class Rank(threading.Thread):
             pass
         except BaseException as error:
             self.world.crashes.append(error)
-        for function in self.at_exit:
-            function()
+        process = self.process
+        process.running -= 1
+        while process.at_exit and (process.is_dead or not process.running):
+            process.at_exit.pop()()
         self.world.pass_turn()
 
 
