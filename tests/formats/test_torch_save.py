@@ -364,7 +364,7 @@ def test_other_archives_are_refused_by_name(tmp_path):
     reasons = {"script.pt": "TorchScript", "arrays.npz": "did not write", "big.pt": "big-endian", "first.pth": "a tar"}
     for name, reason in reasons.items():
         with pytest.raises(treeckpt.CheckpointError, match=reason):
-            treeckpt.open(tmp_path / name)
+            treeckpt.open(tmp_path / name, format="torch")
 
 
 def test_a_dataclass_takes_its_type_from_the_template(tmp_path):

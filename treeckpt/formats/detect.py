@@ -16,7 +16,19 @@ from treeckpt.errors import (
     listed,
     shown,
 )
-from treeckpt.formats import dcp, megatron, registered, trainer_folders, tutel_files, weights, zero
+from treeckpt.formats import (
+    dcp,
+    megatron,
+    npz,
+    orbax,
+    registered,
+    torchscript,
+    trainer_folders,
+    tutel_files,
+    verl,
+    weights,
+    zero,
+)
 from treeckpt.formats.files import Reading as Reading
 from treeckpt.formats.files import parsing
 from treeckpt.formats.registered import CheckpointFiles
@@ -34,16 +46,25 @@ _FORMATS: dict[str, Callable[[Reading, str, bool], Checkpoint | None]] = {
     "safetensors": partial(weights.read, "safetensors"),
     "torch": partial(weights.read, "torch"),
     # These come last, so that they change the tree of no path that the formats above open.
-    "megatron": megatron.read,
     "trainer": trainer_folders.read_trainer,
     "accelerate": trainer_folders.read_accelerate,
+    "verl": verl.read,  # Before Megatron, which writes a tracker file of the same name.
+    "megatron": megatron.read,
+    "orbax": orbax.read,
+    "torchscript": torchscript.read,
+    "npz": npz.read,
 }
+# What a built-in format refuses, no other one opens, with these exceptions. Tutel claims any files with names like its
+# own, and torch any zip archive and any numbered .bin files.
+_SECOND_CHOICES = {"tutel": ("verl",), "torch": ("verl", "torchscript", "npz")}
 # The formats that give more of a folder than the one that it opens as. Each function gets the path and the name of
 # that one, and says in a few words what its tree leaves out, or gives `None`.
 _FULLER_FORMATS: dict[str, Callable[[Reading, str, str], str | None]] = {
     "megatron": megatron.left_out,
     "trainer": trainer_folders.trainer_left_out,
     "accelerate": trainer_folders.accelerate_left_out,
+    "verl": verl.left_out,
+    "orbax": orbax.left_out,
 }
 _BUILT_IN = ("treeckpt", *_FORMATS)
 
@@ -94,20 +115,22 @@ def read(
     if format not in (None, *_FORMATS):
         raise SettingError(f"There is no format called {format!r}. There are treeckpt, {', '.join(_FORMATS)}.")
     refusal: CheckpointError | None = None
+    refused_by = ""
     for name in list(_FORMATS) if format is None else [format]:
-        if refusal and name in _BUILT_IN:
+        if refusal and name in _BUILT_IN and name not in _SECOND_CHOICES.get(refused_by, ()):
             continue
         try:
             with parsing(path, f"a {name} checkpoint"):
                 found = _FORMATS[name](reading, path, format is not None)
             if found is not None:
+                reading.problems.clear()  # They are those of a format that has refused the path.
                 return dataclasses.replace(found, _left_out=_left_out(reading.aside(), path, found.format))
         except CheckpointError as error:
             if name not in _BUILT_IN:
                 if refusal and isinstance(error, registered.DetectionError):  # It must not hide the file's damage.
                     raise type(refusal)(f"{refusal}\nAlso, {error}") from error
                 raise
-            refusal = error  # A registered format may yet take a file that has a suffix such as .bin.
+            refusal, refused_by = error, name  # A registered format may yet take a file that has a suffix such as .bin.
             if name in ("deepspeed", "dcp") and (usual := weights.usual_in(reading, path)):
                 refusal = type(error)(f"{error}\nFor the weights alone, open {shown(usual)}.")
     if refusal:

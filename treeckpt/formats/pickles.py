@@ -34,6 +34,8 @@ from treeckpt.tree.paths import LABEL, MAX_DEPTH
 from treeckpt.tree.scalars import is_key
 
 CYCLE = "<cycle>"
+ONE_SHARD = "one rank's shard"
+"""What the label of a tensor says if the file has only a part of it."""
 _SPARE_VALUES = 1_000_000
 _UNINITIALIZED = ("torch.nn.parameter.UninitializedParameter", "torch.nn.parameter.UninitializedBuffer")
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
@@ -438,7 +440,7 @@ def _subclass(cls: str, dtype: torch.dtype, shape: tuple[int, ...], state: Any) 
     """A wrapper's inner tensors, under a label of its other attributes."""
     name = cls.rpartition(".")[2]
     if name == "ShardedTensor":
-        return _parts([name, shape, dtype_name(dtype), "one rank's shard"], shards=state[0])
+        return _parts([name, shape, dtype_name(dtype), ONE_SHARD], shards=state[0])
     tables = state if isinstance(state, tuple) else (state,)  # A class with slots has two.
     attributes = {key: value for table in tables for key, value in (table or {}).items() if key != "_is_param"}
     inner = {
@@ -454,5 +456,5 @@ def _subclass(cls: str, dtype: torch.dtype, shape: tuple[int, ...], state: Any) 
         held = tuple(json.loads(label)[1]) if (label := saved_label(local)) else local.shape
         if held == shape and not any(item.endswith("Partial") for item in settings):
             return local
-        settings = ["one rank's shard"]
+        settings = [ONE_SHARD]
     return _parts([name, shape, dtype_name(dtype), *settings], **inner)

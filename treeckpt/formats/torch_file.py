@@ -43,6 +43,7 @@ def load(
             loaded = load_from(reading, file, RangeStream(file, start, size), special)
             if is_whole:
                 reading.notes.append(loaded.notes)
+            if is_whole and special is None:
                 _warn_if_hollow(file.path, loaded)
             return loaded.tree
         if size > 262 and file.read(start + 257, 5) == b"ustar":

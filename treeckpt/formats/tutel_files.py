@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from treeckpt.errors import CheckpointNotFoundError, listed, shown, warn
-from treeckpt.formats import torch_file, weights
+from treeckpt.formats import sharded_files, torch_file, weights
 from treeckpt.formats.files import Reading, damaged, mixed
-from treeckpt.formats.tutel_merge import merge
+from treeckpt.formats.tutel_merge import EXPERT, merge
 from treeckpt.storage import StorageError
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.notes import merged
@@ -30,7 +30,7 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
         return None
     if reading.kind(name) == "file":
         if forced or name.endswith(".global"):
-            return _merged(reading, path, lambda _: name, 1)
+            return _merged(reading, path, lambda _: name, 1, forced)
         if (whole := _set_of(reading, name)) and (name.endswith(".master") or _has_experts(reading, name)):
             warn(
                 f"{shown(name)} is one file of a checkpoint, and lacks the experts that the others hold. Open "
@@ -47,12 +47,12 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
         size = int(stated[1]) if stated else max(sizes, default=count)
         if count > size:
             raise damaged(pattern.replace("{rank}", str(count - 1)), f"is not one of {size} ranks.")
-        return _merged(reading, path, lambda rank: pattern.replace("{rank}", str(rank)), size)
+        return _merged(reading, path, lambda rank: pattern.replace("{rank}", str(rank)), size, forced)
     ranks = [int(fields["rank"]) for fields in _matches(reading, name + ".rank{rank}")]
     master = name + ".master"
     if ranks or reading.kind(master):
-        return _merged(reading, path, lambda rank: f"{name}.rank{rank}", 1 + max(ranks, default=0), master)
-    return _merged(reading, path, lambda _: name + ".global", 1) if reading.kind(name + ".global") else None
+        return _merged(reading, path, lambda rank: f"{name}.rank{rank}", 1 + max(ranks, default=0), forced, master)
+    return _merged(reading, path, lambda _: name + ".global", 1, forced) if reading.kind(name + ".global") else None
 
 
 def _only_set(reading: Reading, folder: str, forced: bool) -> str | None:
@@ -124,12 +124,16 @@ def _guessed_matches(reading: Reading, pattern: str) -> list[dict[str, str]]:
     return found
 
 
-def _merged(reading: Reading, path: str, name_of: Callable[[int], str], size: int, master: str = "") -> Checkpoint:
+def _merged(
+    reading: Reading, path: str, name_of: Callable[[int], str], size: int, forced: bool, master: str = ""
+) -> Checkpoint:
     has_master = master and reading.kind(master)
     names: Iterable[str] = map(name_of, range(size))
     if has_master:
         names = itertools.chain(names, [master])
     trees = reading.each(lambda name: torch_file.load(reading, reading.file(name)), names)
+    if not (forced or has_master) and _are_dtensor_files(trees[0]):
+        return sharded_files.merged_checkpoint(reading, path, {"": sharded_files.RankFiles(name_of, size)}, {})
     if has_master:
         common = trees.pop()
         trees = [_with_master(common, tree, master, name_of(rank)) for rank, tree in enumerate(trees)]
@@ -138,6 +142,11 @@ def _merged(reading: Reading, path: str, name_of: Callable[[int], str], size: in
     tree = merge(trees, name_of)
     world_size = None if name_of(0).endswith(".global") else size
     return Checkpoint(path, "tutel", tree, world_size=world_size, _notes=merged(reading.notes))
+
+
+def _are_dtensor_files(tree: Any) -> bool:
+    """Whether a file with a name like Tutel's has shards of DTensors in place of Tutel's experts."""
+    return sharded_files.shows_shards(tree) and not any(map(EXPERT.fullmatch, entries(tree)))
 
 
 def _with_master(common: Any, own: Any, master: str, name: str) -> Any:

@@ -13,8 +13,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from treeckpt.errors import listed, shown
-from treeckpt.formats.files import Extent, OpenedFile, ReadExactly, Reading, damaged, unsupported
+from treeckpt.errors import CorruptCheckpointError, listed, shown
+from treeckpt.formats.files import Extent, OpenedFile, ReadExactly, Reading, damaged, parsing, unsupported
 from treeckpt.options import MiB
 
 ZIP = b"PK\x03\x04"
@@ -59,6 +59,15 @@ def directory(window: RangeStream) -> list[zipfile.ZipInfo]:
 def directory_of(file: OpenedFile) -> list[zipfile.ZipInfo]:
     """The same for an archive that is a whole file."""
     return directory(RangeStream(file, 0, file.size))
+
+
+def names_if_any(reading: Reading, path: str) -> list[str]:
+    """The names in a file that may be an archive. One that is not, or is damaged, has none."""
+    with contextlib.suppress(CorruptCheckpointError), parsing(path, "a zip archive"):
+        file = reading.aside().file(path)
+        if file.head.startswith(ZIP):
+            return [info.filename for info in directory_of(file)]
+    return []
 
 
 def members(reading: Reading, file: OpenedFile, infos: list[zipfile.ZipInfo], start: int = 0) -> dict[str, Extent]:
