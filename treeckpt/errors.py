@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 
+from treeckpt.folding import folded
+
 
 class CheckpointError(Exception):
     """The base of every error that treeckpt raises.
@@ -152,16 +154,23 @@ def shown(path: str) -> str:
 
 
 def listed(paths: Iterable[str], most: int = 8) -> str:
-    """The first few of some paths, for a message."""
-    names = [shown(path) for path in paths]
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    """The first few of some paths, for a message. Those that differ only in their indices count as one."""
+    names, left = _first_folded(map(shown, paths), most)
+    return ", ".join(names) + (f" and {left} more" if left else "")
 
 
 def refuse(title: str, faults: list[str], advice: str = "", most: int = 20) -> None:
     """Raise all of some faults as one mismatch, if there are any."""
     if faults:
-        more = [f"and {len(faults) - most} more"] if len(faults) > most else []
-        raise MismatchError("\n  ".join([f"{title}:", *faults[:most], *more]) + (advice and f"\n{advice}"))
+        lines, left = _first_folded(faults, most)
+        more = [f"and {left} more"] if left else []
+        raise MismatchError("\n  ".join([f"{title}:", *lines, *more]) + (advice and f"\n{advice}"))
+
+
+def _first_folded(texts: Iterable[str], most: int) -> tuple[list[str], int]:
+    """The first few texts once repeats are folded, and how many texts those leave out."""
+    lines = folded(("", text) for text in texts)
+    return [line.text for line in lines[:most]], sum(line.repeats for line in lines[most:])
 
 
 @contextlib.contextmanager

@@ -109,6 +109,7 @@ def test_the_versions_of_modules_survive(version, tmp_path):
     for source in (
         pytree.map(mean, checkpoint, checkpoint)["model"],
         pytree.map(mean, checkpoint["model"], saved.state_dict()),
+        pytree.map(mean, treeckpt.to_tree(saved), checkpoint["model"]),
         pytree.unflatten(structure, leaves)["model"],
     ):
         assert_same(treeckpt.restore(nn.Sequential(Versioned(2, 2)), source).state_dict(), expected.state_dict())

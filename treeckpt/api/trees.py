@@ -8,8 +8,8 @@ from treeckpt.live.arrays import lazy_leaves
 from treeckpt.live.capture import plain_tree
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import rank_in
-from treeckpt.tree.leaf import ArraySpec, LazyArray
-from treeckpt.tree.paths import entries, is_empty, map_tree
+from treeckpt.tree.leaf import ArraySpec, LazyArray, ties_among
+from treeckpt.tree.paths import Entry, build, entries, is_empty
 
 
 def to_tree(tree: Any) -> Any:
@@ -32,12 +32,15 @@ def flatten(tree: Any) -> dict[str, Any]:
 
 
 def abstract(tree: Any) -> Any:
-    """Any tree with an `ArraySpec` for each array: a template that holds no memory.
+    """Any tree with an `ArraySpec` for each array: a template that holds no memory. It remembers ties.
 
     >>> import torch
     >>> abstract({"weight": torch.ones(2), "step": 3})
     {'weight': ArraySpec(shape=(2,), dtype=torch.float32, device=cpu, sharding=None), 'step': 3}
     """
-    return map_tree(
-        lambda leaf: ArraySpec.of(leaf) if isinstance(leaf, LazyArray) else leaf, lazy_leaves(to_tree(tree))
-    )
+    leaves = entries(lazy_leaves(to_tree(tree)))
+    arrays = {path: value for path, (_, value) in leaves.items() if isinstance(value, LazyArray)}
+    specs = {path: ArraySpec.of(array) for path, array in arrays.items()}
+    for path, first in ties_among(arrays).items():
+        specs[path].tie = specs[first].tie = specs[first].tie or object()
+    return build(Entry(route, specs.get(path, value)) for path, (route, value) in leaves.items())

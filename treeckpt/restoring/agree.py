@@ -5,22 +5,20 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from treeckpt.errors import MismatchError, listed
-from treeckpt.layout.box import Shape
 from treeckpt.ranks.exchange import Exchange
+from treeckpt.restoring.hints import LeafForm, hints_for
 from treeckpt.restoring.matching import Rules
 from treeckpt.restoring.plan import RestorePlan
 from treeckpt.restoring.source import Source
 from treeckpt.tree.leaf import LazyArray, fingerprint
 from treeckpt.tree.paths import is_under
-from treeckpt.tree.plan import Plan, Problem, near_miss
-
-_MOST_HINTS = 200
+from treeckpt.tree.plan import Plan, Problem
 
 
 class UnusedLeaf(NamedTuple):
     """A leaf of the source that one rank does not use. Unless it is that rank's own, another rank may."""
 
-    shape: Shape | None
+    form: LeafForm
     is_allowed: bool
     is_own: bool
 
@@ -29,7 +27,7 @@ class RankFindings(NamedTuple):
     """What one rank's plan has found. The fields are those of `RestorePlan`."""
 
     problems: list[Problem]
-    missing_shapes: dict[str, Shape]
+    missing_forms: dict[str, LeafForm]
     unclaimed: dict[str, UnusedLeaf]
     idle_globs: tuple[str, ...]
     has_claimed: bool
@@ -54,8 +52,8 @@ def agree(plan: RestorePlan, source: Source, rules: Rules, exchange: Exchange, *
     for path in plan.unclaimed:
         if path not in refused:
             leaf = source.entries[path].value
-            shape = leaf.shape if isinstance(leaf, LazyArray) else None
-            unclaimed[path] = UnusedLeaf(shape, rules.allow_extra(path), any(is_under(path, above) for above in own))
+            form = LeafForm(leaf.shape, leaf.dtype_name) if isinstance(leaf, LazyArray) else LeafForm()
+            unclaimed[path] = UnusedLeaf(form, rules.allow_extra(path), any(is_under(path, above) for above in own))
     heard: list[RankFindings] = []
 
     def conclude(wanted: list[list[str]]) -> Verdict:
@@ -70,9 +68,7 @@ def agree(plan: RestorePlan, source: Source, rules: Rules, exchange: Exchange, *
         return list(doubtful) or conclude([])
 
     drifted = [path for path in source.first_replicas if path in plan.claimed and not rules.keep(path)]
-    findings = RankFindings(
-        problems, dict(plan.missing_shapes), unclaimed, plan.idle_globs, bool(plan.claimed), drifted
-    )
+    findings = RankFindings(problems, dict(plan.missing_forms), unclaimed, plan.idle_globs, bool(plan.claimed), drifted)
     answer = exchange.agree(findings, conclude_or_ask)
     if isinstance(answer, Verdict):
         return answer
@@ -88,20 +84,20 @@ def agree(plan: RestorePlan, source: Source, rules: Rules, exchange: Exchange, *
 
 def _verdict(name: str, ranks: list[RankFindings], wanted: set[str]) -> Verdict:
     found: dict[Problem, None] = {}
-    extra_shapes: dict[str, Shape | None] = {}
-    missing_shapes: dict[str, Shape] = {}
+    extra_forms: dict[str, LeafForm] = {}
+    missing_forms: dict[str, LeafForm] = {}
     for rank in ranks:
         found |= dict.fromkeys(rank.problems)
-        missing_shapes |= rank.missing_shapes
+        missing_forms |= rank.missing_forms
         for path, leaf in rank.unclaimed.items():
             if leaf.is_own or path not in wanted:
                 found[Problem("extra", path, "", leaf.is_allowed)] = None
-                extra_shapes[path] = leaf.shape
+                extra_forms[path] = leaf.form
     problems = list(found)
-    for position, problem in enumerate(problems[:_MOST_HINTS]):
-        if problem.kind == "missing" and not problem.allowed:
-            hint = near_miss(problem.path, missing_shapes.get(problem.path), extra_shapes)
-            problems[position] = problem._replace(detail=hint)
+    refused = [at for at, problem in enumerate(problems) if problem.kind == "missing" and not problem.allowed]
+    hints = hints_for(missing_forms, extra_forms) if refused else {}
+    for at in refused:
+        problems[at] = problems[at]._replace(detail=hints.get(problems[at].path, problems[at].detail))
 
     warnings = []
     if idle := [glob for glob in ranks[0].idle_globs if all(glob in rank.idle_globs for rank in ranks)]:

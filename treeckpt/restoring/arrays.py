@@ -19,7 +19,7 @@ from treeckpt.restoring.matching import ABSENT, Matching, kind_of
 from treeckpt.restoring.overlaps import overlap_comparisons
 from treeckpt.restoring.plan import Constant, Destination, Read
 from treeckpt.tree.bits import dtype_name
-from treeckpt.tree.leaf import ArraySpec, LazyArray, ties_among
+from treeckpt.tree.leaf import ArraySpec, LazyArray, known_equal, ties_among
 from treeckpt.tree.paths import LABEL, join
 from treeckpt.tree.plan import Problem
 
@@ -116,6 +116,22 @@ class ArrayPlanner:
                     elif in_place and others.setdefault(id(array.leaf), array) is not array:
                         firsts[array] = others[id(array.leaf)]  # It has no memory here to know it by.
             firsts |= ties_among(views)
+        return firsts | self._ties_of_specs()
+
+    def _ties_of_specs(self) -> dict[TemplateArray, TemplateArray]:
+        """The same for the specs that `abstract` made of a tie. They own no memory, so different values part them."""
+        ties: dict[object, list[TemplateArray]] = {}
+        for array in self._arrays:
+            if isinstance(array.leaf, ArraySpec) and array.leaf.tie and not self._matching.keeps(array.path):
+                ties.setdefault(array.leaf.tie, []).append(array)
+        firsts = {}
+        for tied in ties.values():
+            # If one abstract tree serves twice, as for a model and its average, nothing tells which names go together.
+            if len({id(array.leaf) for array in tied}) < len(tied):
+                continue
+            saved = [array.saved for array in tied if array.saved is not ABSENT]
+            if saved and all(isinstance(one, LazyArray) and known_equal(saved[0], one) for one in saved):
+                firsts |= dict.fromkeys(tied[1:], tied[0])
         return firsts
 
     def _outcome(self, tied: list[TemplateArray]) -> Destination | None:

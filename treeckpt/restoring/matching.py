@@ -12,6 +12,7 @@ import torch
 
 from treeckpt.errors import SettingError, shown
 from treeckpt.live.nodes.composite import saved_label
+from treeckpt.restoring.hints import LeafForm
 from treeckpt.restoring.plan import Comparison
 from treeckpt.restoring.source import Source
 from treeckpt.tree.leaf import LazyArray, described, fingerprint, known_equal
@@ -68,7 +69,7 @@ class Matching:
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
         self.comparisons: list[Comparison] = []
-        self.missing_shapes: dict[str, tuple[int, ...]] = {}
+        self.missing_forms: dict[str, LeafForm] = {}
         self._kept: set[str] = set()
         self._retried: dict[str, str] = {}
         self._direct: set[str] = set()
@@ -126,11 +127,14 @@ class Matching:
     def report(self, kind: str, path: str | None, detail: str, *, allowed: bool = False) -> None:
         self.problems.append(Problem(kind, path or "", detail, allowed))
 
-    def report_missing(self, path: str | None, wanted: LazyArray | None = None) -> None:
+    def report_missing(self, path: str | None, wanted: LazyArray | None = None, *, is_scalar: bool = False) -> None:
         if not self.keeps(path) and not self.is_refused(path):
             self.problems.append(Problem("missing", path or "", "", self.rules.allow_missing(path or "")))
             if wanted is not None:
-                self.missing_shapes[path or ""] = wanted.shape
+                dtype = None if self.rules.cast(path or "") else wanted.dtype_name
+                self.missing_forms[path or ""] = LeafForm(wanted.shape, dtype)
+            elif is_scalar:
+                self.missing_forms[path or ""] = LeafForm()
 
     def require_equal(self, values: list[Any], problem: Problem) -> None:
         """Report a problem unless saved values are equal. Arrays that must be read for that are compared later."""

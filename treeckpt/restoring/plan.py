@@ -10,6 +10,7 @@ import optree
 import torch
 
 from treeckpt.live.markers import Cut
+from treeckpt.restoring.hints import LeafForm
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.plan import Problem
 
@@ -86,7 +87,7 @@ class RestorePlan:
         result: What `restore` returns.
         problems: How the source fails to fit this rank's template, apart from extra paths.
         comparisons: Further problems, if reading shows them.
-        missing_shapes: The shape that the template has at each missing path that is an array's.
+        missing_forms: What the template wants at each missing path that is an array's or a scalar's.
         claimed: The source's paths that this rank uses.
         unclaimed: Those that it neither uses nor keeps.
         idle_globs: The globs in `keep=` that match nothing here.
@@ -99,7 +100,7 @@ class RestorePlan:
     result: PlannedTree
     problems: tuple[Problem, ...]
     comparisons: tuple[Comparison, ...]
-    missing_shapes: Mapping[str, tuple[int, ...]]
+    missing_forms: Mapping[str, LeafForm]
     claimed: frozenset[str]
     unclaimed: tuple[str, ...]
     idle_globs: tuple[str, ...]

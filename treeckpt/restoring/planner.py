@@ -76,7 +76,7 @@ class _TreePlanner:
             result=_flattened(result),
             problems=tuple(matching.problems),
             comparisons=tuple(matching.comparisons),
-            missing_shapes=matching.missing_shapes,
+            missing_forms=matching.missing_forms,
             claimed=frozenset(matching.claimed),
             unclaimed=unclaimed,
             idle_globs=tuple(matching.idle_globs()),
@@ -178,7 +178,7 @@ class _TreePlanner:
         matching = self.matching
         saved = matching.find(path)
         if saved is ABSENT:
-            matching.report_missing(path)
+            matching.report_missing(path, is_scalar=True)
         elif not matching.keeps(path) and not matching.is_refused(path):
             if is_scalar(saved) or is_empty(saved):
                 return saved

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from treeckpt.errors import shown
-from treeckpt.layout.box import Shape
+from treeckpt.folding import FoldedLine, folded
 from treeckpt.tree.viewed import Viewed
 
 _MOST_LINES = 200
@@ -85,6 +83,14 @@ class Plan(Viewed):
             kinds.add("renamed")
         return [advice for kind, advice in _ADVICE.items() if kind in kinds]
 
+    def _folded(self, *, allowed: bool = False) -> dict[str, list[FoldedLine]]:
+        """For each kind of problem, or of allowed finding, the lines that show it, with repeats folded."""
+        lines: dict[str, list[tuple[str, str]]] = {}
+        for problem in self._findings:
+            if problem.allowed == allowed:
+                lines.setdefault(problem.kind, []).append((shown(problem.path), problem.detail))
+        return {kind: folded(group) for kind, group in lines.items()}
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -94,23 +100,11 @@ class Plan(Viewed):
             return f"{shown(self._source)} fits the template ({len(self.missing)} missing, {len(self.extra)} extra)."
         count = "1 problem" if len(problems) == 1 else f"{len(problems)} problems"
         lines = [f"{shown(self._source)} does not fit the template ({count}). Nothing was changed."]
-        kinds = list(dict.fromkeys(problem.kind for problem in problems))
-        width = min(60, max(len(shown(problem.path)) for problem in problems))
-        for kind in kinds:
-            group, most = [problem for problem in problems if problem.kind == kind], _MOST_LINES // len(kinds)
-            lines += [f"  {kind:<8} {shown(path):<{width}}  {detail}".rstrip() for _, path, detail, _ in group[:most]]
-            if len(group) > most:
-                lines.append(f"  {kind:<8} and {len(group) - most} more, which treeckpt.plan lists")
+        groups = self._folded()
+        width = min(60, max(len(line.path) for group in groups.values() for line in group))
+        most = _MOST_LINES // len(groups)
+        for kind, group in groups.items():
+            lines += [f"  {kind:<8} {line.path:<{width}}  {line.text}".rstrip() for line in group[:most]]
+            if left := sum(line.repeats for line in group[most:]):
+                lines.append(f"  {kind:<8} and {left} more, which treeckpt.plan lists")
         return "\n".join(lines + self._advice)
-
-
-def near_miss(path: str, shape: Shape | None, extra: Mapping[str, Shape | None]) -> str:
-    """A hint at the extra leaf that a missing one is likely to be, under another name. Only arrays have shapes."""
-    alike = [name for name, other in extra.items() if shape is not None and other == shape]
-    segments = set(path.split("."))
-    # Comparing letters is slow, so only the names that share the most segments get that far.
-    likely = sorted(alike or extra, key=lambda name: -len(segments.intersection(name.split("."))))[:10]
-    close = difflib.get_close_matches(path, likely, 1, 0.3 if alike else 0.6)
-    if not close:
-        return ""
-    return f"the checkpoint has {shown(close[0])}" + (", of the same shape" if alike else "")

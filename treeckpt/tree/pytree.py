@@ -81,9 +81,7 @@ def map_trees_with_path(
     if any(map(_is_array, results)):  # Otherwise it is a tree of facts, such as sizes, and no longer a state.
         for position in _group_members(keys, leaves):
             results[position] = leaves[position]
-    result = spec.unflatten(results)
-    _copy_notes(result, spec, trees)
-    return result
+    return _with_notes_of(trees, spec.unflatten(results), spec)
 
 
 def _without_checkpoints(tree: Any, is_leaf: Callable[[Any], bool] | None, namespace: str) -> Any:
@@ -113,15 +111,20 @@ def _group_members(keys: Sequence[tuple[Any, ...]], leaves: Sequence[Any]) -> li
     return [position for position, path in enumerate(paths) if path in listings]
 
 
-def _copy_notes(result: Any, spec: optree.PyTreeSpec, trees: Sequence[Any]) -> None:
-    """Give each state dict of the result the notes on which the trees' own agree."""
+def _with_notes_of(trees: Sequence[Any], result: Any, spec: optree.PyTreeSpec) -> Any:
+    """The result, in which each dict has the notes on which those of the trees agree."""
     if spec.type not in _PLAIN_CONTAINERS:
-        return
-    if spec.type is collections.OrderedDict and (notes := merged(map(own_notes, trees))):
-        result._metadata = notes
+        return result
+    children = {}
     for key, child in zip(spec.entries(), spec.children(), strict=True):
-        if not child.is_leaf():
-            _copy_notes(result[key], child, [tree[key] for tree in trees])
+        children[key] = _with_notes_of([tree[key] for tree in trees], result[key], child)
+    if not isinstance(result, dict):
+        return type(result)(children.values())
+    if not (notes := merged(map(own_notes, trees))):
+        return type(result)(children)
+    state = collections.OrderedDict(children)  # A plain dict takes no attributes.
+    state._metadata = notes  # type: ignore[attr-defined]
+    return state
 
 
 pytree = optree.pytree.reexport(namespace=NAMESPACE, module="treeckpt.pytree")
