@@ -78,11 +78,8 @@ def test_numbers_that_are_no_indices_are_not_folded():
 
 
 def hints(template, source, **arguments):
-    found = (
-        re.match(r"missing (\S+) the checkpoint has ([^\s,]+)", line)
-        for line in lines_of(treeckpt.plan(template, source, **arguments))
-    )
-    return dict(match.groups() for match in found if match)
+    text = str(treeckpt.plan(template, source, **arguments))
+    return dict(re.findall(r"missing +(\S+) +the checkpoint has ([^\s,]+)", text))
 
 
 W = torch.ones(2, 3)

@@ -259,3 +259,24 @@ def test_a_chain_of_a_hundred_transforms_is_saved(tmp_path):
     for _ in range(100):
         tree = T.map_leaves(torch.add, tree, {"x": torch.ones(2)})
     assert_same(values(stored(tree, tmp_path)), {"x": counting(2, start=100)})
+
+
+def test_a_list_of_globs_stands_for_any_one():
+    tree = {name: torch.arange(6.0).reshape(2, 3) for name in "abc"}
+    assert list(T.select(tree, ["c"], "a")) == ["a", "c"] and list(T.drop(tree, ("a", "c"))) == ["b"]
+    assert list(T.drop(tree, [])) == ["a", "b", "c"]
+    for transform in (
+        lambda globs: T.cast(tree, torch.half, globs),
+        lambda globs: T.permute(tree, globs, (1, 0)),
+        lambda globs: T.reshape(tree, globs, (6,)),
+        lambda globs: T.resize(tree, globs, (3, 3)),
+        lambda globs: T.take(tree, globs, [1]),
+        lambda globs: T.map_whole(tree, globs, torch.sum),
+    ):
+        result = transform(["a", "c", "a*"])
+        assert [path for path, leaf in result.items() if not isinstance(leaf, torch.Tensor)] == ["a", "c"]
+        assert torch.equal(result["a"], transform("a")["a"])
+        with pytest.raises(treeckpt.MismatchError, match="'d' matches no path"):
+            transform(["a", "d"])
+        with pytest.raises(treeckpt.CheckpointError, match="empty"):
+            transform([])
