@@ -18,7 +18,7 @@ def test_five_checkpoints_are_averaged_into_a_sharded_model_in_bounded_memory(tm
     side, layers = 8192, 1  # Each rank's shard is 128 MiB, so the five that make it are 640 MiB.
     paths = average.write_sources(tmp_path, side, layers)
     for _, (_, peak) in launch(2, average.run_on_a_rank, paths, side, layers):
-        assert peak < 160 * 2**20
+        assert peak < average.MOST_MIB * 2**20
 
 
 def per_rank_state(value):
