@@ -63,6 +63,11 @@ def test_numbers_on_either_side(function):
         assert_like_torch(function, number, values((37,), dtype))
 
 
+def test_a_complex_number_over_a_real_array():
+    for dtype in torch.float16, torch.float32:
+        assert_like_torch(operator.truediv, 1j, values((37,), dtype))
+
+
 def test_negation_conversion_and_transposition():
     for dtype, shape in itertools.product(DTYPES, [(), (0, 3), (4, 5)]):
         assert_like_torch(operator.neg, values(shape, dtype))

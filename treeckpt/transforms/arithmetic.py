@@ -54,13 +54,13 @@ class Operation(NamedTuple):
     dtype: torch.dtype
 
     def apply(self, inputs: Sequence[torch.Tensor], results: dict[int, torch.Tensor]) -> torch.Tensor:
-        values = []
+        values, has_number = [], any(operand.kind == "number" for operand in self.operands)
         for kind, value, _, is_single in self.operands:
             if kind != "number":
                 value = inputs[value] if kind == "input" else results[value]
-                # Torch converts an operand first, unless it has one element. A box may have one where its array
-                # has many, and would then round otherwise.
-                if not is_single:
+                # Of two arrays, torch first converts each that has several elements. A box may have one element
+                # where its array has many, and would then be rounded otherwise.
+                if not is_single and not has_number:
                     value = value.to(self.dtype)
             values.append(value)
         result: torch.Tensor = _OPERATORS[self.symbol](*values)
