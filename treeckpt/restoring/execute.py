@@ -22,7 +22,8 @@ from treeckpt.options import MiB, Options
 from treeckpt.restoring.load_code import Fill, LoadCode, load_module
 from treeckpt.restoring.plan import Constant, Destination, LoadResult, PlannedTree, Read, RestorePlan
 from treeckpt.restoring.shared_reads import Copy, SharedReads
-from treeckpt.tree.bits import Bits, carrier, dtype_name, empty_bits, from_bits, pinned_bits, to_bits
+from treeckpt.tree.bits import Bits, carrier, dtype_name, from_bits, to_bits
+from treeckpt.tree.devices import copy_and_wait, host_buffer
 from treeckpt.tree.leaf import SMALL_BYTES, LazyArray, fill_tasks
 from treeckpt.tree.memory import NumpyArray, TensorArray, is_addressable
 from treeckpt.tree.notes import CHECKSUM, Notes, field_by_path
@@ -70,7 +71,7 @@ def fill_destinations(
                 written |= NumpyArray(leaf).storages()
                 if source.storages():  # It may be a view of this or another destination.
                     source = _snapshot(source, Box.whole(source.shape))
-            tasks.append(Task(leaf.nbytes, partial(_copy_to_numpy, source, leaf)))
+            tasks.append(Task(leaf.nbytes, partial(_copy_to_numpy, source, leaf), source.waits_for_server()))
             continue
         if cut is not None:
             leaf = cut(leaf.detach() if leaf.requires_grad else leaf)
@@ -200,8 +201,8 @@ def _copy_tasks(copies: list[Copy]) -> tuple[list[Task], list[Task]]:
         if bits is None or not bits.flags.c_contiguous or dtype_name(view.dtype) != source.dtype_name:
             for block in source.blocks(box):
                 part = view.detach()[block.within(box).slices]
-                others.append(Task(block.size * source.itemsize, partial(_copy_parts, source, [(block, part)])))
-        elif bits.nbytes > SMALL_BYTES or source.caches:
+                others.append(_parts_task(source, block, [(block, part)]))
+        elif bits.nbytes > SMALL_BYTES or source.caches or (bits.nbytes and source.waits_for_server()):
             others += fill_tasks(source, box, bits)
         else:
             parts.append((source, box, bits))
@@ -238,7 +239,7 @@ def _share_blocks(copies: list[Copy]) -> tuple[list[Copy], list[Task]]:
             overlaps = ((box.intersect(block), box, view) for _, box, view in group)
             parts = [(part, view.detach()[part.within(box).slices]) for part, box, view in overlaps if part]
             if len(parts) > 1:
-                tasks.append(Task(block.size * source.itemsize, partial(_copy_parts, source, parts)))
+                tasks.append(_parts_task(source, block, parts))
             else:
                 rest += [(source, part, view) for part, view in parts]
     return rest, tasks
@@ -255,13 +256,17 @@ def _fill_each(parts: list[tuple[LazyArray, Box, Bits]]) -> None:
         source.fill(box, bits)
 
 
+def _parts_task(source: LazyArray, block: Box, parts: list[tuple[Box, torch.Tensor]]) -> Task:
+    return Task(block.size * source.itemsize, partial(_copy_parts, source, parts), source.waits_for_server())
+
+
 def _copy_parts(source: LazyArray, parts: list[tuple[Box, torch.Tensor]]) -> None:
     """Fill views with their boxes of a source, through one read into a buffer."""
     around = _around([box for box, _ in parts])
-    staged = _read(source, around, pinned=parts[0][1].is_cuda)
+    staged = _read(source, around, parts[0][1].device)
     with torch.inference_mode():  # The mode is per thread, and the caller's may have made the view.
         for box, view in parts:
-            view.copy_(staged if box == around else staged[box.within(around).slices])
+            copy_and_wait(view, staged if box == around else staged[box.within(around).slices])
 
 
 def _copy_to_numpy(source: LazyArray, out: np.ndarray[Any, Any]) -> None:
@@ -273,8 +278,8 @@ def _copy_to_numpy(source: LazyArray, out: np.ndarray[Any, Any]) -> None:
         np.copyto(out, source.__array__(), casting="unsafe")
 
 
-def _read(source: LazyArray, box: Box, *, pinned: bool = False) -> torch.Tensor:
-    bits = (pinned_bits if pinned else empty_bits)(box.shape, source.dtype_name)
+def _read(source: LazyArray, box: Box, bound_for: torch.device | None = None) -> torch.Tensor:
+    bits = host_buffer(box.shape, source.dtype_name, bound_for)
     if bits.size:
         source.fill(box, bits)
     return from_bits(bits, source.dtype_name)
