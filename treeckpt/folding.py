@@ -10,6 +10,8 @@ _PATH = re.compile(r"(?<![\w.])(?=(?:\d+\.)*[^\W\d])\w+(?:\.\w+)+")
 """A path within a sentence. It has a dot and a key that starts with a letter, so `0.5` and `float32` are none."""
 _INDEX = re.compile(r"(?<!\d)(?:0|[1-9][0-9]{0,8})(?=\.|$)")
 """A number at the end of a key, as in `layers.3` and `block_3`."""
+_Row = tuple[tuple[int, ...], ...]
+"""Some values for each index of a line. It stands for all their combinations."""
 
 
 class FoldedLine(NamedTuple):
@@ -77,10 +79,10 @@ def _folded_group(form: _LineForm, positions: dict[tuple[int, ...], int]) -> dic
         leaders.append(next((other for other in earlier if columns[other] == column), place))
     places = sorted(set(leaders))
 
-    # Each row has a set of values for each index, and stands for all their combinations.
+    rows: dict[_Row, list[int]]
     rows = {tuple((indices[place],) for place in places): [position] for indices, position in positions.items()}
     for at in reversed(range(len(places))):
-        alike: dict[tuple[tuple[int, ...], ...], list[tuple[tuple[int, ...], ...]]] = {}
+        alike: dict[_Row, list[_Row]] = {}
         for row in rows:
             alike.setdefault(row[:at] + row[at + 1 :], []).append(row)
         joined = {}

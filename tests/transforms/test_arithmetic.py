@@ -137,6 +137,8 @@ def test_comparisons_and_torch_functions_read():
     tensor = counting(2, 3)
     leaf = lazy(tensor)
     assert torch.allclose(leaf, tensor) and torch.equal(tensor, leaf) and not torch.allclose(leaf + 1, other=leaf)
+    assert_same(torch.as_tensor(leaf.to(torch.bfloat16)), tensor.bfloat16())
+    assert_same(torch.tensor(leaf, dtype=torch.float64), tensor.double())
     assert_same(torch.stack([leaf, tensor]), torch.stack([tensor, tensor]))
     assert_same(torch.add(leaf, tensor, alpha=2), tensor * 3)
     assert_same(tensor.add(leaf, alpha=2), tensor * 3)

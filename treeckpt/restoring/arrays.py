@@ -124,7 +124,7 @@ class ArrayPlanner:
         for array in self._arrays:
             if isinstance(array.leaf, ArraySpec) and array.leaf.tie and not self._matching.keeps(array.path):
                 ties.setdefault(array.leaf.tie, []).append(array)
-        firsts = {}
+        firsts: dict[TemplateArray, TemplateArray] = {}
         for tied in ties.values():
             # If one abstract tree serves twice, as for a model and its average, nothing tells which names go together.
             if len({id(array.leaf) for array in tied}) < len(tied):

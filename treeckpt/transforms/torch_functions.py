@@ -26,14 +26,14 @@ def call_torch_function(function: Callable[..., Any], args: Sequence[Any], kwarg
     if function in _LAZY_METHODS and len(args) == 2 and not kwargs:
         return calculate(_LAZY_METHODS[function], *args)
     name = getattr(function, "__name__", "")
-    written = [kwargs.get("out")]
+    written: Any = [kwargs.get("out")]
     if (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace"):
         written.append(args[0] if args else next(iter(kwargs.values())))
-    if any(isinstance(value, LazyArray) for value in optree.tree_leaves(written)):  # type: ignore[arg-type]
+    if any(isinstance(value, LazyArray) for value in optree.tree_leaves(written)):
         raise UnsupportedLeafError(f"{name} would write to a lazy array, which cannot be changed. Call read() first.")
 
     arguments: Any = (tuple(args), dict(kwargs))
     devices = [value.device for value in optree.tree_leaves(arguments) if isinstance(value, torch.Tensor)]
     device = next((device for device in devices if device.type not in ("cpu", "meta")), "cpu")
-    args, kwargs = optree.tree_map(lambda one: one.read().to(device) if isinstance(one, LazyArray) else one, arguments)
-    return function(*args, **kwargs)
+    read: Any = optree.tree_map(lambda one: one.read().to(device) if isinstance(one, LazyArray) else one, arguments)
+    return function(*read[0], **read[1])

@@ -254,6 +254,13 @@ class LazyArray:
         array = self._read(Box.whole(self.shape)).view(numpy_dtype(self.dtype_name))
         return array if dtype is None else array.astype(dtype, copy=False)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """`torch.as_tensor` and `torch.tensor` read it through this, since they do not ask `__torch_function__`."""
+        return self.read().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # DLPack's code for the CPU, and the device's number.
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a 0-d array")
@@ -339,6 +346,9 @@ class ArraySpec(LazyArray):
     >>> ArraySpec((2, 3), torch.float32)
     ArraySpec(shape=(2, 3), dtype=torch.float32, device=None, sharding=None)
     """
+
+    tie: object | None = None
+    """An object that is shared by the specs that `abstract` made of one tie."""
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None = None, sharding: Any = None
