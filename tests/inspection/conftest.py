@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from html.parser import HTMLParser
 
 import pytest
 import torch
@@ -67,6 +68,39 @@ def awkward(tmp_path_factory):
     return path
 
 
+def _weights_at(step):
+    """Three layers of 4 equal numbers, so that the norm of layer `n` is `2 * (n + 1) * step`."""
+    return {"layers": [{"w": torch.full((4,), (n + 1.0) * step)} for n in range(3)]}
+
+
+@pytest.fixture
+def broken_run(tmp_path):
+    """The manager of steps 10 to 50. Layer 1 has Inf from step 30 on, and layer 0 has NaN from step 40 on."""
+    manager = treeckpt.CheckpointManager(tmp_path / "run")
+    for step, loss in ((10, 3.0), (20, 1.5), (30, 2.0), (40, torch.nan), (50, torch.nan)):
+        tree = _weights_at(step)
+        if step >= 30:
+            tree["layers"][1]["w"][0] = torch.inf
+        if step >= 40:
+            tree["layers"][0]["w"][2] = torch.nan
+        manager.save(step, tree, metrics={"loss": loss})
+    manager.close()
+    return manager
+
+
+@pytest.fixture(scope="session")
+def awkward_run(tmp_path_factory):
+    """A manager with the awkward texts in its path, its keys and the names of its metrics."""
+    texts = [*MARKUP, *ESCAPES, "long" * 500]
+    with treeckpt.CheckpointManager(tmp_path_factory.mktemp("awkward") / "<img src=x> \x1b[31m") as manager:
+        for step, value in enumerate((1.0, 2.0, torch.nan, 1.0)):
+            tree = {text: [torch.tensor([value]), torch.ones(1)] for text in texts}
+            manager.save(step, tree, metrics=dict.fromkeys([*MARKUP, *ESCAPES[:3], texts[-1]], value))
+    with open(f"{manager.directory}/3/treeckpt.json", "w") as file:
+        file.write(MARKUP[0])
+    return manager
+
+
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Run the command in this process, for its status, output and errors."""
@@ -85,6 +119,43 @@ def html_of(thing):
     return DisplayFormatter().format(thing, include=["text/html"])[0]["text/html"]
 
 
+OUR_TAGS = {"div", "span", "b", "wbr", "style", "details", "summary", "svg", "g", "rect", "path", "text", "title"}
+
+
+class Parsed(HTMLParser):
+    """The tags of a view, and its texts as a reader would copy them."""
+
+    def __init__(self, view):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed((view if type(view) is str else html_of(view)).replace("<wbr>", ""))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        if self.lasttag != "style":
+            self.texts.append(data.strip())
+
+
+def rows(view):
+    """The rows of a tree's text, without their lines and padding."""
+    return [" ".join(line.partition("─ ")[2].split()) for line in repr(view).splitlines() if "─ " in line]
+
+
+def assert_is_text(view, name, has_all_texts=True):
+    """Nothing in a view of the awkward texts is markup or an escape, and the texts can still be read."""
+    parsed = Parsed(view)
+    assert {tag for tag, _ in parsed.tags} <= OUR_TAGS, name
+    assert not [key for _, attributes in parsed.tags for key in attributes if key.startswith(("on", "src", "href"))]
+    assert html_of(view).isprintable(), name
+    assert all(line.isprintable() for line in repr(view).split("\n")), name
+    if has_all_texts:
+        for text in (repr(view), " ".join(parsed.texts)):
+            assert all(markup in text for markup in MARKUP[1:]), name
+            assert all(ascii(escape)[1:-1] in text for escape in ESCAPES), name
+
+
 def every_view(path):
     """One of each thing that has a view, from the checkpoint at `path`."""
     checkpoint = treeckpt.open(path)
@@ -93,6 +164,7 @@ def every_view(path):
     other = {key: leaf.read() + 1 if hasattr(leaf, "read") else [key] for key, leaf in list(leaves.items())[1:]}
     return {
         "checkpoint": checkpoint,
+        "tree": treeckpt.show(other),
         "leaf": array,
         "stats": array.stats(),
         "tree stats": checkpoint.stats(),

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+import treeckpt
 from tests.inspection.browser import CHROMIUM, Browser
 from tests.inspection.conftest import every_view, html_of
 from treeckpt.inspection import html
@@ -21,12 +23,24 @@ LOWEST_CONTRAST = """(background => {
         const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map(v => ((v / 255 + 0.055) / 1.055) ** 2.4);
         return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
     };
-    return Math.min(...[...document.querySelectorAll('.treeckpt :is(div, span, b)')].map(element => {
+    return Math.min(...[...document.querySelectorAll('.treeckpt :is(div, span, b, .tc-tick)')].map(element => {
         const style = getComputedStyle(element);
         const ratio = luminance(style.color, style.opacity) / luminance(background, 1);
         return Math.max(ratio, 1 / ratio);
     }));
 })"""
+
+# Each line of a text has a rectangle, so a word that is cut in two has two.
+CUT_WORDS = """(() => {
+    const cut = [], walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT), range = new Range();
+    while (walker.nextNode())
+        for (const word of walker.currentNode.data.matchAll(/(?<![a-z])[a-z]{2,20}(?![a-z])/g)) {
+            range.setStart(walker.currentNode, word.index);
+            range.setEnd(walker.currentNode, word.index + word[0].length);
+            if (range.getClientRects().length > 1) cut.push(word[0]);
+        }
+    return cut;
+})()"""
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +51,13 @@ def browser(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def page(tmp_path_factory, trained, quarters, awkward):
+def page(tmp_path_factory, trained, quarters, awkward, awkward_run):
     file = tmp_path_factory.mktemp("page") / "views.html"
     views = [html_of(view) for path in (trained, quarters, awkward) for view in every_view(path).values()]
+    views += [html_of(awkward_run), html_of(awkward_run.stats())]
+    long = "language_model.encoder.embeddings.position_embeddings.parametrizations.weight.original"
+    trees = [{long: torch.ones(2), "lm_head.word_embeddings": torch.full((2,), value)} for value in (1.0, 2.0)]
+    views += [html_of(treeckpt.show(trees[0])), html_of(treeckpt.diff(trees[0], {"a": trees[1]}))]
     file.write_text(html.page("views", views), "utf-8")
     return file
 
@@ -61,6 +79,13 @@ def test_nothing_overflows_with_every_branch_open(browser, page, width):
     browser.evaluate("document.querySelectorAll('details').forEach(branch => branch.open = true)")
     assert browser.evaluate(OVERFLOWING) == []
     assert browser.evaluate("document.documentElement.scrollWidth") <= width
+
+
+@pytest.mark.parametrize("width", [400, 700, 1200])
+def test_no_name_wraps_in_the_middle_of_a_word(browser, page, width):
+    browser.open(page, width=width)
+    browser.evaluate("document.querySelectorAll('details').forEach(branch => branch.open = true)")
+    assert browser.evaluate(CUT_WORDS) == []
 
 
 @pytest.mark.parametrize(("theme", "background"), [("light", "#ffffff"), ("dark", "#121212")])

@@ -127,7 +127,7 @@ def test_damage_exits_with_1_and_names_the_file(command, run):
         ("ls nowhere", "does not exist"),
         ("ls notes.txt", "notes.txt"),
         ("verify nowhere", "does not exist"),
-        ("show .", "holds some"),
+        ("diff . 20", "holds some"),
         ("ls . w", "is a run"),
         ("ls 20 bias", "'bias' matches no path"),
         ("ls 20 --format onnx", "no format called 'onnx'"),

@@ -1,6 +1,5 @@
 import re
 import shutil
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -10,34 +9,22 @@ from torch import nn
 
 import treeckpt
 from tests.helpers import counting
-from tests.inspection.conftest import ESCAPES, MARKUP, every_view, html_of, layers
+from tests.inspection.conftest import (
+    Parsed,
+    assert_is_text,
+    every_view,
+    html_of,
+    layers,
+    rows,
+    training_state,
+)
 from treeckpt.layout.box import Box
 from treeckpt.tree.leaf import ArraySpec
 from treeckpt.tree.paths import ByRank, Deferred
 
-OUR_TAGS = {"div", "span", "b", "style", "details", "summary", "svg", "g", "rect", "path", "text", "title"}
-
-
-class Parsed(HTMLParser):
-    def __init__(self, view):
-        super().__init__()
-        self.tags, self.texts = [], []
-        self.feed(html_of(view))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        if self.lasttag != "style":
-            self.texts.append(data.strip())
-
 
 def in_memory(tree, **fields):
     return treeckpt.Checkpoint("here", "test", tree, **fields)
-
-
-def rows(checkpoint):
-    return [" ".join(line.partition("─ ")[2].split()) for line in repr(checkpoint).splitlines() if "─ " in line]
 
 
 def test_the_summary_counts_ties_once_and_leaves_the_optimizer_out_of_the_parameters(trained):
@@ -82,7 +69,7 @@ def test_odd_trees_have_views(tmp_path, tree):
     treeckpt.save(tree, tmp_path)
     checkpoint = treeckpt.open(tmp_path)
     assert re.search(rf"leaves +{len(treeckpt.flatten(tree))}\n", repr(checkpoint))
-    assert checkpoint.path in Parsed(checkpoint).texts
+    assert f"Checkpoint {checkpoint.path}" in Parsed(checkpoint).texts
 
 
 def test_the_picture_puts_each_rank_on_its_box(quarters):
@@ -116,15 +103,45 @@ def test_a_wide_jobs_per_rank_values_are_not_loaded():
 
 def test_users_text_stays_text(awkward):
     for name, view in every_view(awkward).items():
-        parsed = Parsed(view)
-        assert {tag for tag, _ in parsed.tags} <= OUR_TAGS, name
-        assert not [key for _, attributes in parsed.tags for key in attributes if key.startswith(("on", "src", "href"))]
-        assert html_of(view).isprintable(), name
-        assert all(line.isprintable() for line in repr(view).split("\n")), name
-        if name not in ("leaf", "stats"):
-            for text in (repr(view), " ".join(parsed.texts)):
-                assert all(markup in text for markup in MARKUP[1:]), name
-                assert all(ascii(escape)[1:-1] in text for escape in ESCAPES), name
+        assert_is_text(view, name, has_all_texts=name not in ("leaf", "stats"))
+
+
+def test_a_leafs_card_has_its_path_in_every_format(trained, tmp_path):
+    treeckpt.export(trained, tmp_path / "state.pt", format="torch")
+    for checkpoint in (treeckpt.open(trained), treeckpt.open(tmp_path / "state.pt")):
+        for leaf in (checkpoint.tree["model"]["layers.2.bias"], checkpoint["model.layers"]["2.bias"]):
+            assert Parsed(leaf).texts[0] == "model.layers.2.bias  float32[8]"
+            assert Parsed(leaf.stats()).texts[0] == "model.layers.2.bias  float32[8]"
+    checkpoint = treeckpt.open(trained)
+    treeckpt.show(checkpoint["model"])
+    assert Parsed(checkpoint["model.head.weight"]).texts[0] == "model.embed.weight = model.head.weight  float32[50, 8]"
+    assert Parsed(treeckpt.transforms.cast(checkpoint["model.head.weight"], torch.half)).texts[0] == "float16[50, 8]"
+
+
+def test_an_optimizers_state_does_not_crowd_the_weights_out_of_a_diff(tmp_path):
+    model = layers(20)
+    state = {"adam": torch.optim.Adam(model.parameters(), lr=1e-5), "model": model, "step": 0}
+    for step in range(3):
+        treeckpt.save(state | {"step": step}, tmp_path / str(step))
+        sum(parameter.sum() for parameter in model.parameters()).backward()
+        state["adam"].step()
+    weights = {f"model.{name}" for name in model.state_dict()}
+    for step, heading in ((1, "Optimizer state: 123 added"), (2, "Optimizer state: 123 changed")):
+        found = treeckpt.diff(tmp_path / str(step - 1), tmp_path / str(step))
+        lines = repr(found).splitlines()
+        assert {line.split()[1] for line in lines[2:44]} == weights and lines[44].split()[1] == "step"
+        assert lines[45] == heading and lines[-1] == "  and 118 more"
+        texts = Parsed(found).texts
+        assert weights <= set(texts[: texts.index(heading)]) and sum("exp_avg_sq" in text for text in texts) == 41
+
+
+def test_nan_in_an_optimizers_state_alone_is_not_hidden(trained, tmp_path):
+    state = training_state()
+    state["optimizer"].state[state["model"].layers[3].bias]["exp_avg_sq"][0] = torch.nan
+    treeckpt.save(state | {"step": 8}, tmp_path)
+    for view in (treeckpt.diff(trained, tmp_path), treeckpt.open(tmp_path).stats()):
+        assert "optimizer.state.layers.3.bias.exp_avg_sq" in repr(view)
+        assert ("details", {"class": "tc-part", "open": None}) in Parsed(view).tags
 
 
 def test_viewing_needs_none_of_the_arrays_files(quarters, tmp_path):

@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from treeckpt.cli import commands, listing
+from treeckpt.cli import commands, listing, showing
 from treeckpt.cli.console import complain
 from treeckpt.errors import CheckpointError, CorruptCheckpointError
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (listing.ls, commands.show, commands.diff, commands.verify, commands.convert):
+for command in (listing.ls, showing.show, commands.diff, commands.verify, commands.convert):
     app.command()(command)
 
 

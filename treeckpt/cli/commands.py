@@ -1,29 +1,26 @@
-"""`treeckpt show`, `diff`, `verify` and `convert`."""
+"""`treeckpt diff`, `verify` and `convert`."""
 
-import math
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import treeckpt
-from treeckpt.cli.console import At, Depth, Format, Globs, Json, Source, leaf_data, report, say, summary_data
-from treeckpt.errors import SettingError, listed, shown
-from treeckpt.inspection import html, text
+from treeckpt.cli.console import At, Format, Globs, Json, Source, leaf_data, report, say
+from treeckpt.errors import SettingError, listed
+from treeckpt.inspection import text
 from treeckpt.inspection.diff import aligned, compare
 from treeckpt.inspection.formatting import printable, size_text
-from treeckpt.inspection.summary import Summary, written
+from treeckpt.inspection.summary import Summary
+from treeckpt.inspection.tables import table_of
 from treeckpt.inspection.text import TextLine
 from treeckpt.options import Options
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.globs import matching
-from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import notes_in
-from treeckpt.tree.stats import Stats
 
 _BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch", ".bin": "torch"}
 _TAKEN_BY = {"world_size": "tutel", "legacy": "tutel", "max_shard_bytes": "safetensors"}
@@ -31,42 +28,6 @@ _TO = (
     "The format to write: treeckpt, safetensors, torch, dcp or tutel. "
     "The default follows a target ending in .safetensors, .pt, .pth or .bin, and is otherwise treeckpt."
 )
-
-
-def show(
-    path: Source,
-    globs: Globs = None,
-    format: Format = None,
-    depth: Depth = None,
-    stats: Annotated[bool, Option("--stats", help="Read the arrays for their statistics.")] = False,
-    page: Annotated[Path | None, Option("--html", dir_okay=False, help="Also write the view to this new file.")] = None,
-    json: Json = False,
-) -> None:
-    """Sum up a checkpoint, or one array in it."""
-    checkpoint = treeckpt.open(path, format=format)
-    if globs:
-        checkpoint = replace(checkpoint, _stored=matching(checkpoint._leaves, globs))
-    name, array = next(iter(checkpoint._leaves.items())) if globs and len(checkpoint) == 1 else ("", None)
-    if isinstance(array, LazyArray):
-        boxes = [{"rank": rank, "start": box.start, "stop": box.stop} for box, rank in written(array)]
-        data = {"path": name, **leaf_data(array), "zarr_path": array.zarr_path, "boxes": boxes}
-        lines, views = text.leaf(array, shown(name)), [html.leaf(array)]
-        if stats:
-            one = array.stats()
-            data["stats"] = _stats_data(one)
-            lines, views = lines + text.view(one), [*views, html.view(one)]
-    else:
-        summary = Summary(checkpoint)
-        data = summary_data(summary) | {"nbytes_by_rank": summary.by_rank}
-        lines, views = text.checkpoint(summary, most=math.inf, depth=depth or math.inf), [html.checkpoint(summary)]
-        if stats:
-            many = checkpoint.stats()
-            data["stats"] = {path: _stats_data(each) for path, each in many.items()}
-            lines, views = [*lines, text.TextLine(""), *text.result(many, None)], [*views, html.view(many)]
-    if page is not None:
-        with page.open("x", encoding="utf-8") as file:
-            file.write(html.page(checkpoint.path, views))
-    report(lines, data, json)
 
 
 def diff(
@@ -97,24 +58,20 @@ def diff(
         },
         "unchanged": found._unchanged,
     }
-    report(text.result(found, None), data, json)
+    report(text.result(table_of(found), None), data, json)
     raise Exit(1 if found else 0)
 
 
 def verify(path: Source, format: Format = None, json: Json = False) -> None:
     """Read all of a checkpoint, and report any damage."""
     found = treeckpt.verify(path, format=format)
-    report(text.result(found, None), {"path": found._path, "ok": found.ok, "problems": found.problems}, json)
+    report(text.result(table_of(found), None), {"path": found._path, "ok": found.ok, "problems": found.problems}, json)
     raise Exit(0 if found.ok else 1)
 
 
 def _opened(path: str, format: str | None, at: str | None) -> Checkpoint:
     checkpoint = treeckpt.open(path, format=format)
     return replace(checkpoint, path=f"{checkpoint.path} at {at}", _stored=checkpoint[at]) if at else checkpoint
-
-
-def _stats_data(stats: Stats) -> dict[str, Any]:
-    return {name: figure for name, figure in vars(stats).items() if not name.startswith("_")}
 
 
 def convert(

@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from treeckpt.inspection.formatting import printable
-from treeckpt.inspection.summary import Summary
+from treeckpt.inspection.run import StepRecord
 from treeckpt.inspection.tables import Tone
 from treeckpt.inspection.text import TextLine
 from treeckpt.tree.leaf import LazyArray
@@ -64,19 +64,9 @@ def leaf_data(leaf: Any) -> dict[str, Any]:
     return {"value": leaf}
 
 
-def summary_data(summary: Summary) -> dict[str, Any]:
-    checkpoint = summary.checkpoint
-    return {
-        "path": checkpoint.path,
-        "format": checkpoint.format,
-        "nbytes": summary.nbytes,
-        "parameters": summary.parameters,
-        "leaves": len(summary.leaves),
-        "dtypes": summary.dtypes,
-        "world_size": checkpoint.world_size,
-        "time": checkpoint.time.isoformat() if checkpoint.time else None,
-        "metadata": checkpoint.metadata,
-    }
+def step_data(record: StepRecord) -> dict[str, Any]:
+    rest = record.totals if record.state == "committed" else {"path": record.path, "error": record.error}
+    return {"step": record.step, "state": record.state, **rest}
 
 
 def _plain(data: Any) -> Any:

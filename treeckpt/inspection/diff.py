@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from treeckpt.errors import UnsupportedLeafError, listed
+from treeckpt.inspection.roles import optimizer_state_paths
 from treeckpt.options import Options
 from treeckpt.tree.bits import Bits, carrier
 from treeckpt.tree.leaf import LazyArray, fingerprint, known_equal
@@ -187,6 +188,8 @@ class Diff(Viewed):
     changed: dict[str, Change]
     _unchanged: int
     _names: tuple[str, str]
+    _optimizer_paths: Collection[str] = ()
+    """The paths of what optimizers keep for each parameter, which the view sets apart."""
 
     def __bool__(self) -> bool:
         return bool(self.added or self.removed or self.changed)
@@ -209,7 +212,8 @@ def compare(before: Leaves, after: Leaves, names: tuple[str, str], options: Opti
     changed = {path: max(found, key=severity) for path, found in changes.items() if found}
     added = {path: leaf for path, leaf in after.items() if path not in before}
     removed = {path: leaf for path, leaf in before.items() if path not in after}
-    return Diff(added, removed, changed, len(shared) - len(changed), names)
+    slots = optimizer_state_paths({**before, **after}) if added or removed or changed else ()
+    return Diff(added, removed, changed, len(shared) - len(changed), names, slots)
 
 
 def aligned(before: Leaves, after: Leaves, *, typed: bool) -> tuple[Leaves, Leaves]:

@@ -9,6 +9,9 @@ from typing import Any
 from treeckpt.errors import shown
 from treeckpt.tree.leaf import LazyArray, described
 
+LEVELS = " ▁▂▃▄▅▆▇█"
+"""Bars from no height to a full line's."""
+
 
 class _ShortRepr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:

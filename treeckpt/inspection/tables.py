@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from functools import singledispatch
 from typing import Literal, NamedTuple
 
 from treeckpt.errors import shown
 from treeckpt.inspection.diff import Change, Diff, severity
 from treeckpt.inspection.formatting import counted, number_text, printable, value_text
+from treeckpt.inspection.roles import optimizer_state_paths
 from treeckpt.tree.checkpoint import Report
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.plan import Plan
 from treeckpt.tree.stats import Stats, TreeStats
 
 Tone = Literal["", "head", "good", "warn", "bad", "dim"]
-FIGURES = frozenset({"max abs", "relative", "min", "max", "mean", "norm", "NaN", "Inf"})
-"""The columns that are aligned to the right."""
 
 
 class TableRow(NamedTuple):
@@ -27,14 +27,36 @@ class TableRow(NamedTuple):
     tone: Tone = ""
 
 
+class TableSection(NamedTuple):
+    """Rows that stand apart, below the others."""
+
+    title: str
+    tone: Tone
+    rows: Sequence[TableRow]
+
+
 class ResultTable(NamedTuple):
-    """The rows that matter most come first, since a view may show only some."""
+    """The rows that matter most come first, since a view may show only some.
+
+    Attributes:
+        figures: The columns that are aligned to the right.
+        optimizer: The rows of an optimizer's state. It has several for each weight, which would crowd those out.
+    """
 
     headline: str
     tone: Tone
     columns: Sequence[str]
     rows: Sequence[TableRow]
     notes: Sequence[str] = ()
+    figures: Collection[int] = ()
+    optimizer: TableSection | None = None
+
+
+def optimizer_section(rows: Sequence[TableRow], about: str = "") -> TableSection | None:
+    """The section for these rows. Unless `about` says what they are, they are arrays, and the bad ones have NaN."""
+    bad = sum(row.tone == "bad" for row in rows)
+    about = about or counted(len(rows), "array") + (f", {bad:,} with NaN or Inf" if bad else "")
+    return TableSection(f"Optimizer state: {about}", "bad" if bad else "dim", rows) if rows else None
 
 
 @singledispatch
@@ -66,26 +88,42 @@ def _of_diff(diff: Diff) -> ResultTable:
     names = " and ".join(map(printable, diff._names))
     if not diff:
         return ResultTable(f"{names} are equal ({counted(diff._unchanged, 'leaf', 'leaves')}).", "good", (), ())
-    rows = [TableRow(("added", shown(path), "", "", value_text(leaf)), "good") for path, leaf in diff.added.items()]
-    rows += [TableRow(("removed", shown(path), "", "", value_text(v)), "bad") for path, v in diff.removed.items()]
-    for path, change in sorted(diff.changed.items(), key=lambda item: severity(item[1]), reverse=True):
+    rows = [(path, TableRow(("added", shown(path), "", "", value_text(v)), "good")) for path, v in diff.added.items()]
+    for path, leaf in diff.removed.items():
+        rows.append((path, TableRow(("removed", shown(path), "", "", value_text(leaf)), "bad")))
+    for path, change in sorted(diff.changed.items(), key=lambda item: _interest(item[1]), reverse=True):
         cells = "changed", shown(path), number_text(change.max_abs), number_text(change.relative), _detail(change)
-        rows.append(TableRow(cells, "bad" if change.nonfinite else "warn"))
+        rows.append((path, TableRow(cells, "bad" if change.nonfinite else "warn")))
+    others = [row for path, row in rows if path not in diff._optimizer_paths]
+    slots = [row for path, row in rows if path in diff._optimizer_paths]
+    about = [f"{count:,} {kind}" for kind, count in Counter(row.cells[0] for row in slots).items()]
+    if broken := sum(change.nonfinite > 0 for path, change in diff.changed.items() if path in diff._optimizer_paths):
+        about.append(f"{broken:,} to or from NaN or Inf")
     counts = f"{len(diff.changed):,} changed, {len(diff.added):,} added, {len(diff.removed):,} removed"
     headline = f"{names} differ: {counts}, {diff._unchanged:,} unchanged."
-    return ResultTable(headline, "warn", ("", "path", "max abs", "relative", "detail"), rows)
+    columns = ("", "path", "max abs", "relative", "detail")
+    return ResultTable(headline, "warn", columns, others, (), (2, 3), optimizer_section(slots, ", ".join(about)))
+
+
+def _interest(change: Change) -> tuple[bool, float, float]:
+    """Counters and the states of generators change a great deal at every step, so they come after the weights."""
+    is_weight = isinstance(change.before, LazyArray) and "float" in change.before.dtype_name
+    return is_weight or change.kind != "value" or change.nonfinite > 0, *severity(change)
 
 
 @table_of.register
 def _of_stats(found: TreeStats) -> ResultTable:
-    rows = [
-        TableRow((shown(path), stats._array, *figures(stats).values()), "" if stats.finite else "bad")
+    rows = {
+        path: TableRow((shown(path), stats._array, *figures(stats).values()), "" if stats.finite else "bad")
         for path, stats in sorted(found.items(), key=lambda item: item[1].finite)
-    ]
+    }
+    slot_paths = optimizer_state_paths(found)
+    others = [row for path, row in rows.items() if path not in slot_paths]
+    slots = [row for path, row in rows.items() if path in slot_paths]
     bad, arrays = len(found.nonfinite), counted(len(found), "array")
     headline = f"NaN or Inf in {bad:,} of {arrays}." if bad else f"No NaN or Inf in {arrays}."
     columns = ("path", "array", "min", "max", "mean", "norm", "NaN", "Inf")
-    return ResultTable(headline, "bad" if bad else "good", columns, rows)
+    return ResultTable(headline, "bad" if bad else "good", columns, others, (), range(2, 8), optimizer_section(slots))
 
 
 def figures(stats: Stats) -> dict[str, str]:

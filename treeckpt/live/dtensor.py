@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,20 @@ def empty_dtensor(shape: Shape, dtype: torch.dtype, device: torch.device, shardi
     return DTensor.from_local(local, *sharding, run_check=False, shape=torch.Size(shape), stride=stride)
 
 
+def boxes_on_mesh(shape: Shape, sharding: MeshSharding) -> dict[Box, int]:
+    """Every box of an array that is sharded like this, with the first rank of the mesh that holds it."""
+    mesh, cuts, holders = sharding.mesh, _cuts(sharding.placements), dict[Box, int]()
+    coordinates = itertools.product(*map(range, mesh.shape))
+    for coordinate, rank in zip(coordinates, mesh.mesh.flatten().tolist(), strict=True):
+        for box, _ in shard_at(coordinate, tuple(mesh.shape), cuts, shape, True)[1]:
+            holders.setdefault(box, rank)
+    return holders
+
+
+def _cuts(placements: tuple[Any, ...]) -> tuple[tuple[int, int] | None, ...]:
+    return tuple((p.dim, getattr(p, "split_factor", 1)) if hasattr(p, "dim") else None for p in placements)
+
+
 def _shard(shape: Shape, mesh: DeviceMesh, placements: tuple[Any, ...], as_order: bool) -> LocalShard | None:
     """This rank's shard, or `None` outside the mesh."""
     for placement in placements:
@@ -58,5 +73,4 @@ def _shard(shape: Shape, mesh: DeviceMesh, placements: tuple[Any, ...], as_order
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return None
-    cuts = tuple((p.dim, getattr(p, "split_factor", 1)) if hasattr(p, "dim") else None for p in placements)
-    return shard_at(tuple(coordinate), tuple(mesh.shape), cuts, shape, as_order)
+    return shard_at(tuple(coordinate), tuple(mesh.shape), _cuts(placements), shape, as_order)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable
 from functools import partial
 
@@ -18,12 +17,10 @@ from treeckpt.errors import (
 from treeckpt.manager.policy import STEP_LIMIT
 from treeckpt.options import MiB
 from treeckpt.storage import Storage
-from treeckpt.store.commit import lists_manifest, read_manifest
+from treeckpt.store.commit import lists_manifest
 from treeckpt.store.manifest import MANIFEST
-from treeckpt.store.reader import Reader
+from treeckpt.store.steps import open_step, step_numbers
 from treeckpt.workers import Task, run_tasks
-
-_STEP = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 class Folder:
@@ -35,7 +32,7 @@ class Folder:
 
     def numbered(self) -> list[int]:
         """The children that are named like a step, committed or not, in order."""
-        return _numbered(self.storage.list())
+        return step_numbers(self.storage)
 
     def first_committed(self, steps: Iterable[int]) -> int | None:
         return next(filter(self.is_committed, steps), None)
@@ -99,8 +96,7 @@ class Folder:
 
     def read_score(self, step: int, metric: str) -> float:
         """Like `score`, but it raises if the manifest is missing or damaged, which says nothing about the metric."""
-        storage = self.at(step)
-        match Reader(storage, read_manifest(storage)).checkpoint().metadata:
+        match open_step(self.at(step)).metadata:
             case {"metrics": dict(metrics)} if isinstance(metrics.get(metric), int | float):
                 return float(metrics[metric])
         return math.nan
@@ -110,7 +106,3 @@ class Folder:
         if self.storage.exists(f"{step}/{MANIFEST}"):
             return True
         return lists_manifest(self.at(step), self.storage.list(str(step)))
-
-
-def _numbered(names: Iterable[str]) -> list[int]:
-    return sorted(int(name) for name in names if _STEP.fullmatch(name))

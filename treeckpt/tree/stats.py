@@ -66,6 +66,8 @@ class Stats(Viewed):
 
     Rows follow the first dimension that is longer than 1, and columns the rest, flattened.
     """
+    _paths: tuple[str, ...] = field(default=(), compare=False)
+    """Those of the array, if it is a leaf of a checkpoint."""
 
     @property
     def finite(self) -> bool:
@@ -150,7 +152,7 @@ class _RunningSums:
             mean = complex(mean, float(self._imaginary / finite))
         inf = count - finite - self._nan
         norm = root(self._squares) if finite or not count else None
-        return Stats(described(array), count, low, high, mean, norm, self._nan, inf)
+        return Stats(described(array), count, low, high, mean, norm, self._nan, inf, _paths=array.paths)
 
 
 class _HistogramAndHeatMap:
