@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from treeckpt.api.open import open, verify
     from treeckpt.api.restore import plan, restore
     from treeckpt.api.save import release_staging, save, save_async
+    from treeckpt.api.show import show
     from treeckpt.api.trees import abstract, flatten, to_tree
     from treeckpt.formats.detect import register_format
     from treeckpt.inspection.diff import Diff
@@ -77,6 +78,7 @@ __all__ = [
     "restore",
     "save",
     "save_async",
+    "show",
     "to_tree",
     "trainable",
     "transforms",
@@ -90,6 +92,7 @@ _HOMES = {
     "api.open": ["open", "verify"],
     "api.restore": ["plan", "restore"],
     "api.save": ["release_staging", "save", "save_async"],
+    "api.show": ["show"],
     "api.trees": ["abstract", "flatten", "to_tree"],
     "live.markers": ["RNG", "PerRank", "Sharded", "Stages", "mark_sharded"],
     "live.nodes.objects": ["register"],

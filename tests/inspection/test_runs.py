@@ -32,9 +32,9 @@ def damage_an_array(step):
 
 def test_a_manager_shows_its_steps_sizes_and_metrics(broken_run):
     view = treeckpt.show(broken_run)
-    assert lines(view)[:2] == [f"Run {broken_run.directory}: 5 steps, 240 B.", "step saved size ranks loss"]
+    assert lines(view)[:2] == [f"Run {broken_run.directory}: 5 steps, 240 B.", "step loss size ranks saved"]
     table = [re.sub(r" \d{4}-\S+ \S+ \S+", "", line) for line in lines(view)[2:]]
-    assert table == ["50 48 B 1 nan", "40 48 B 1 nan", "30 48 B 1 2", "20 best 48 B 1 1.5", "10 48 B 1 3"]
+    assert table == ["50 nan 48 B 1", "40 nan 48 B 1", "30 2 48 B 1", "20 best 1.5 48 B 1", "10 3 48 B 1"]
     assert html_of(broken_run) == html_of(view) and "NaN or Inf at 40" in Parsed(view).texts
     (_, high), (_, low), (_, middle) = drawn(view)["loss"]
     assert (low - middle) / (low - high) == pytest.approx((2 - 1.5) / (3 - 1.5), abs=0.01)
@@ -121,7 +121,7 @@ def test_the_plot_has_each_layers_norms_and_marks_the_first_nan_or_inf(broken_ru
         assert norms == pytest.approx([20 * (layer + 1) * n for n in range(1, count + 1)], abs=1)
     assert shapes["layers.1.w has NaN or Inf at step 30"][0][0] + 3 == pytest.approx(places[2])
     assert shapes["layers.0.w has NaN or Inf at step 40"][0][0] + 3 == pytest.approx(places[3])
-    assert {"layers.{0-2}.w", "first in layers.1.w", "NaN or Inf at 30"} <= set(Parsed(stats).texts)
+    assert {"layers.{0-2}.w", "first in layers.1", "NaN or Inf at 30"} <= set(Parsed(stats).texts)
 
 
 def test_a_mask_of_inf_does_not_hide_the_step_and_odd_values_are_drawn(tmp_path):

@@ -106,18 +106,6 @@ def test_users_text_stays_text(awkward):
         assert_is_text(view, name, has_all_texts=name not in ("leaf", "stats"))
 
 
-def test_a_leafs_card_has_its_path_in_every_format(trained, tmp_path):
-    treeckpt.export(trained, tmp_path / "state.pt", format="torch")
-    for checkpoint in (treeckpt.open(trained), treeckpt.open(tmp_path / "state.pt")):
-        for leaf in (checkpoint.tree["model"]["layers.2.bias"], checkpoint["model.layers"]["2.bias"]):
-            assert Parsed(leaf).texts[0] == "model.layers.2.bias  float32[8]"
-            assert Parsed(leaf.stats()).texts[0] == "model.layers.2.bias  float32[8]"
-    checkpoint = treeckpt.open(trained)
-    treeckpt.show(checkpoint["model"])
-    assert Parsed(checkpoint["model.head.weight"]).texts[0] == "model.embed.weight = model.head.weight  float32[50, 8]"
-    assert Parsed(treeckpt.transforms.cast(checkpoint["model.head.weight"], torch.half)).texts[0] == "float16[50, 8]"
-
-
 def test_an_optimizers_state_does_not_crowd_the_weights_out_of_a_diff(tmp_path):
     model = layers(20)
     state = {"adam": torch.optim.Adam(model.parameters(), lr=1e-5), "model": model, "step": 0}

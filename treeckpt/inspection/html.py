@@ -45,7 +45,7 @@ def tree(summary: TreeSummary) -> str:
     parts = [div(summary.title, "tc-title"), markup.facts(summary.facts())]
     heading, notes = summary.notes(_MOST_NOTES)
     if notes:
-        table = markup.table((div(key, "tc-dim tc-key"), div(value)) for key, value in notes)
+        table = markup.table((div(key, "tc-dim tc-note"), div(value, "tc-note")) for key, value in notes)
         parts.append(markup.part(heading.capitalize(), table, opened=len(notes) <= 4))
     root = outline(summary.leaves, most=_MOST_ROWS)
     parts.append(f'<div class="tc-part">{_rows(root, root.nbytes, 0, _opened(root))}</div>')
@@ -59,7 +59,7 @@ def tree(summary: TreeSummary) -> str:
 
 
 def leaf(array: LazyArray, path: str | None = None) -> str:
-    title = array_title([path] if path else array.paths, described(array))
+    title = array_title([path] if path else (), described(array))
     parts = [div(title, "tc-title"), markup.facts(leaf_facts(array))]
     boxes = written(array)
     if len(boxes) > 1:

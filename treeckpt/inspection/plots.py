@@ -12,7 +12,7 @@ from treeckpt.inspection.markup import escaped
 from treeckpt.inspection.pictures import ACCENT, ALARM, svg
 
 _WIDTH, _HEIGHT = 272, 124
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, _WIDTH - 8, 16, _HEIGHT - 18
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, _WIDTH - 8, 16, _HEIGHT - 18
 _WIDEST_LINEAR_RATIO = 100
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from treeckpt.inspection.roles import optimizer_state_paths
 from treeckpt.inspection.summary import Summary
 from treeckpt.storage import Storage
 from treeckpt.store.steps import StoredRun, open_step
-from treeckpt.tree.globs import matchers_of, require_matches
+from treeckpt.tree.globs import Globs, globs_in, matchers_of, require_matches
 from treeckpt.tree.paths import glob_matcher
 from treeckpt.tree.stats import TreeStats, tree_stats
 from treeckpt.tree.viewed import Viewed
@@ -91,10 +91,10 @@ def overview_of(run: StoredRun, most: int | None = None) -> RunOverview:
     return RunOverview(path, [_record(step, folders[step]) for step in steps], len(folders) - len(steps))
 
 
-def stats_of(run: StoredRun, globs: Sequence[str]) -> RunStats:
+def stats_of(run: StoredRun, globs: Sequence[Globs]) -> RunStats:
     """Read the arrays that the globs match, one step at a time. A step that cannot be read is noted and left out."""
     _require_matches_in_some_step(run, globs)
-    found, is_wanted = RunStats(run.path), glob_matcher(globs or True)
+    found, is_wanted = RunStats(run.path), glob_matcher(globs_in(globs) or True)
     for step, folder in run.folders.items():
         try:
             leaves = open_step(folder)._leaves
@@ -107,7 +107,7 @@ def stats_of(run: StoredRun, globs: Sequence[str]) -> RunStats:
     return found
 
 
-def _require_matches_in_some_step(run: StoredRun, globs: Iterable[str]) -> None:
+def _require_matches_in_some_step(run: StoredRun, globs: Sequence[Globs]) -> None:
     """Refuse a mistyped glob before any array is read. Early steps may lack a path, such as an optimizer's state."""
     unmatched, paths = matchers_of(globs), dict[str, None]()
     for folder in reversed(list(run.folders.values())):

@@ -11,7 +11,7 @@ from treeckpt.inspection.markup import div
 from treeckpt.inspection.plots import PlotLine, line_plot
 from treeckpt.inspection.run import RunOverview, RunStats
 from treeckpt.inspection.run_tables import metric_names, overview_table, stats_table
-from treeckpt.inspection.trends import Trend, by_kind, first_to_break, kind_name, trends_of
+from treeckpt.inspection.trends import Trend, by_kind, first_to_break, kind_name, numbered_part, trends_of
 
 # These bound the size of a view, however many arrays and steps the run has.
 _MOST_PLOTS, _MOST_LINES, _MOST_PLOT_BYTES = 48, 128, 400_000
@@ -62,7 +62,7 @@ def _plots(trends: Sequence[Trend], steps: Sequence[int], first_step: int | None
         plot = line_plot(f"norm of {name} by step", lines, steps, first_step if culprits else None)
         caption = div(printable(name, 120), "tc-caption")
         if culprits and len(culprits) < len(kind):
-            caption += div(f"first in {printable(kind_name(culprits), 120)}", "tc-bad")
+            caption += div(f"first in {printable(numbered_part(culprits), 120)}", "tc-bad")
         if len(lines) < len(kind):
             caption += div(f"{len(lines)} of {len(kind):,} drawn", "tc-dim")
         drawn.append(caption + plot)

@@ -10,9 +10,9 @@ from treeckpt.errors import listed, shown
 from treeckpt.inspection.formatting import LEVELS, counted, number_text, printable, size_text, spans
 from treeckpt.inspection.run import RunOverview, RunStats, StepRecord
 from treeckpt.inspection.tables import ResultTable, TableRow, Tone, optimizer_section
-from treeckpt.inspection.trends import Trend, first_to_break, trends_of
+from treeckpt.inspection.trends import Trend, by_kind, first_to_break, kind_name, trends_of
 
-_MOST_METRICS, _MOST_MARKS, _MOST_ERRORS, _MOST_NAMED = 8, 24, 10, 4
+_MOST_METRICS, _MOST_MARKS, _MOST_ERRORS, _MOST_NAMED = 8, 24, 10, 3
 _LEFT_OUT_AS = {"pruned": "pruned or never saved", "unfinished": "unfinished", "unreadable": "unreadable"}
 
 
@@ -35,8 +35,8 @@ def overview_table(run: RunOverview) -> ResultTable:
         notes.append(f"{counted(run.earlier, 'earlier step')} left out. `treeckpt show` prints them all.")
     if more := len({name for record in run.records for name in record.metrics}) - len(metrics):
         notes.append(f"{counted(more, 'more metric')} left out. Each step's metadata has them all.")
-    columns = ("step", "", "saved", "size", "ranks", *(printable(name, 40) for name in metrics))
-    figures = [0, *range(3, len(columns))]
+    columns = ("step", "", *(printable(name, 40) for name in metrics), "size", "ranks", "saved")
+    figures = [0, *range(2, len(columns) - 1)]
     return ResultTable(f"Run {printable(run.path)}: {holds}.", "head", columns, rows, notes, figures)
 
 
@@ -44,9 +44,9 @@ def _step_row(record: StepRecord, metrics: Sequence[str], *, is_best: bool) -> T
     if record.state != "committed":
         cells = (str(record.step), record.state, "", "", "", *("" for _ in metrics))
         return TableRow(cells, "bad" if record.state == "unreadable" else "dim")
-    facts = [record.facts[name] for name in ("saved", "size", "world size")]
+    facts = [record.facts[name] for name in ("size", "world size", "saved")]
     values = [number_text(record.metrics.get(name)) for name in metrics]
-    row = TableRow((str(record.step), "best" if is_best else "", *facts, *values), "good" if is_best else "")
+    row = TableRow((str(record.step), "best" if is_best else "", *values, *facts), "good" if is_best else "")
     return row if all(map(math.isfinite, record.metrics.values())) else row._replace(tone="bad")
 
 
@@ -87,13 +87,14 @@ def _sparkline(trend: Trend, steps: Sequence[int]) -> str:
     """A bar for each step, or for the highest of several in a long run. `!` is NaN or Inf, and `.` is no value."""
     finite = [norm for norm in trend.norms.values() if math.isfinite(norm)]
     low, high = min(finite, default=0), max(finite, default=0)
+    height = max(high - low, high / 10) or 1  # A norm that hardly moves must look flat.
     width, marks = math.ceil(len(steps) / _MOST_MARKS), []
     for start in range(0, len(steps), width):
         norms = [trend.norms[step] for step in steps[start : start + width] if step in trend.norms]
         if not norms:
             marks.append(".")
         elif all(map(math.isfinite, norms)):
-            marks.append(LEVELS[1 + round(7 * ((max(norms) - low) / (high - low or 1)))])
+            marks.append(LEVELS[1 + round(7 * ((max(norms) - low) / height))])
         else:
             marks.append("!")
     return "".join(marks)
@@ -102,7 +103,8 @@ def _sparkline(trend: Trend, steps: Sequence[int]) -> str:
 def _first_bad_notes(steps: Sequence[int], first_step: int | None, broken: Sequence[Trend]) -> list[str]:
     if first_step is None:
         return []
-    paths = [trend.path for trend in sorted(broken, key=lambda trend: trend.is_optimizer_state)]
+    kinds = by_kind(sorted(broken, key=lambda trend: trend.is_optimizer_state))
+    paths = [kind_name([trend.path for trend in kind]) for kind in kinds]
     notes = [f"At step {first_step}, it is in {listed(paths, _MOST_NAMED)}."]
     if earlier := [step for step in steps if step < first_step]:
         notes.append(f"Step {earlier[-1]} is the last one read before that.")

@@ -102,7 +102,8 @@ def _of_diff(diff: Diff) -> ResultTable:
     counts = f"{len(diff.changed):,} changed, {len(diff.added):,} added, {len(diff.removed):,} removed"
     headline = f"{names} differ: {counts}, {diff._unchanged:,} unchanged."
     columns = ("", "path", "max abs", "relative", "detail")
-    return ResultTable(headline, "warn", columns, others, (), (2, 3), optimizer_section(slots, ", ".join(about)))
+    tone: Tone = "bad" if any(change.nonfinite for change in diff.changed.values()) else "warn"
+    return ResultTable(headline, tone, columns, others, (), (2, 3), optimizer_section(slots, ", ".join(about)))
 
 
 def _interest(change: Change) -> tuple[bool, float, float]:

@@ -17,7 +17,7 @@ from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray, described
 from treeckpt.tree.stats import Stats
 
-_WIDEST_PADDING = 72
+_WIDEST_PADDING = 96
 _MOST_OPTIMIZER_ROWS = 5
 
 
@@ -85,7 +85,7 @@ def tree(summary: TreeSummary, *, most: float = 60, depth: float = math.inf) -> 
 
 def leaf(array: LazyArray, path: str | None = None) -> list[TextLine]:
     boxes = [TableRow((f"rank {rank}", str(box))) for box, rank in written(array)]
-    title = array_title([path] if path else array.paths, described(array))
+    title = array_title([path] if path else (), described(array))
     lines = [TextLine(title, "head"), *_facts(leaf_facts(array))]
     return lines + table(boxes) if len(boxes) > 1 else lines
 

@@ -90,5 +90,19 @@ def kind_name(paths: Sequence[str]) -> str:
     return _INDEX.sub(folded, paths[0])
 
 
+def numbered_part(paths: Sequence[str]) -> str:
+    """What tells some paths of a kind from the others: their name from the key before its first number to its last.
+
+    >>> numbered_part(["model.encoder.layers.2.mlp.weight", "model.encoder.layers.3.mlp.weight"])
+    'layers.{2-3}'
+    """
+    numbers = list(_INDEX.finditer(paths[0]))
+    if not numbers:
+        return paths[0]
+    start = paths[0].rfind(".", 0, max(numbers[0].start() - 1, 0)) + 1
+    name, tail = kind_name(paths), len(paths[0]) - numbers[-1].end()
+    return name[start : len(name) - tail]
+
+
 def _indices(path: str) -> list[int]:
     return [int(number) for number in _INDEX.findall(path)]

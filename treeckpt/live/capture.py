@@ -116,6 +116,10 @@ class Capture:
         has_stages = any(isinstance(node.value, Stages) for node in self.nodes)
         return _with_stages_merged(entries) if has_stages else entries
 
+    def unchecked_entries(self) -> list[Entry]:
+        """The entries for a view. What cannot be saved is `None`, and the leaves that stages share are not compared."""
+        return _flattened(self.top)
+
     def plain_tree(self) -> Any:
         """The tree in plain containers of detached tensors."""
         return build(Entry(route, detached(leaf, route)) for route, leaf in by_path(self.entries()).values())

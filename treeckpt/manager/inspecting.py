@@ -13,6 +13,7 @@ from treeckpt.manager.policy import Retention, as_step
 from treeckpt.saving import background
 from treeckpt.store.steps import StoredRun, open_step
 from treeckpt.tree.checkpoint import Checkpoint
+from treeckpt.tree.globs import Globs
 
 
 def open_in_run(folder: Folder, step: int | None) -> Checkpoint:
@@ -35,7 +36,7 @@ def open_in_run(folder: Folder, step: int | None) -> Checkpoint:
             raise CorruptCheckpointError(f"Step {found} is damaged. {advice} {error}") from error
 
 
-def run_stats(folder: Folder, globs: Sequence[str], steps: Iterable[int] | None) -> RunStats:
+def run_stats(folder: Folder, globs: Sequence[Globs], steps: Iterable[int] | None) -> RunStats:
     if not isinstance(steps, Iterable | None) or isinstance(steps, str):
         raise SettingError(f"steps is a list of steps, such as manager.steps[-5:], not {steps!r}.")
     wanted = None if steps is None else sorted(set(map(as_step, steps)))

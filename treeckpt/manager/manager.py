@@ -12,7 +12,9 @@ from typing import Any, Literal, Self
 
 from treeckpt.api.restore import restore
 from treeckpt.errors import CheckpointError, CheckpointNotFoundError, SettingError, listed, warn
+from treeckpt.inspection.run import RunOverview, RunStats, ViewedRun
 from treeckpt.manager.folder import Folder
+from treeckpt.manager.inspecting import open_in_run, run_overview, run_stats
 from treeckpt.manager.policy import Retention, Schedule, as_metrics, as_step, check_seconds
 from treeckpt.manager.pruning import Pruner
 from treeckpt.manager.reading import find_step, restore_step, watch_steps
@@ -22,13 +24,16 @@ from treeckpt.options import Options
 from treeckpt.saving import background
 from treeckpt.saving.pipeline import SaveRequest, request_for
 from treeckpt.storage import PathLike, storage_at
+from treeckpt.tree.checkpoint import Checkpoint
+from treeckpt.tree.globs import Globs
 
 
-class CheckpointManager:
+class CheckpointManager(ViewedRun):
     """Saves the steps of a run to `<directory>/<step>` when they are due, and deletes those no longer wanted.
 
     With a process group, every rank makes one with the same arguments, and calls `save`, `restore`,
-    `restore_or_init` and `watch` together. The properties never communicate. Opening deletes nothing.
+    `restore_or_init` and `watch` together. `open`, `stats` and the properties never communicate. Opening
+    deletes nothing. A notebook shows the run's steps, and `print(treeckpt.show(manager))` gives them as text.
 
     Args:
         every_steps: Save the multiples of this.
@@ -151,6 +156,25 @@ class CheckpointManager:
             return template, None
         return restore_step(self._folder, found, template, restore_arguments, self._options), found
 
+    def open(self, step: int | None = None) -> Checkpoint:
+        """`treeckpt.open` of a step, by default the latest. A save in flight finishes first."""
+        return open_in_run(self._folder, step)
+
+    def stats(self, *globs: Globs, steps: Iterable[int] | None = None) -> RunStats:
+        """`Checkpoint.stats` of these steps, or of all, by step. A notebook plots each array's norm across them.
+
+        A step that is pruned or damaged is left out, and the view says so. A save in flight finishes first.
+
+        >>> import tempfile, torch, treeckpt
+        >>> with tempfile.TemporaryDirectory() as directory, treeckpt.CheckpointManager(directory) as manager:
+        ...     for step, value in enumerate([3.0, 4.0, torch.nan]):
+        ...         _ = manager.save(step, {"w": torch.tensor([value])})
+        ...     stats = manager.stats()
+        >>> stats[1]["w"].norm, [step for step, found in stats.items() if found.nonfinite]
+        (4.0, [2])
+        """
+        return run_stats(self._folder, globs, steps)
+
     def watch(
         self, *, after: int | None = None, timeout: float | None = None, poll_seconds: float = 1.0
     ) -> Iterator[int]:
@@ -190,6 +214,9 @@ class CheckpointManager:
 
     def __repr__(self) -> str:
         return f"<CheckpointManager {self.directory!r}>"
+
+    def _overview(self) -> RunOverview:
+        return run_overview(self._folder, self._retention)
 
     def _request(
         self, step: int, tree: Any, metrics: Mapping[str, Any] | None, force: bool, latest: int
