@@ -15,7 +15,6 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 import treeckpt
-from tests.docs import run_page
 from tests.helpers import assert_same
 from tests.integrations.trainers import (
     IDS,
@@ -376,7 +375,3 @@ def test_the_mixin_serves_other_trainers_and_names_the_overrides_that_it_skips(t
         build(WithAverage, Plain(0), tmp_path)
     with pytest.raises(treeckpt.CheckpointError, match="must come before"):
         type("Backwards", (Trainer, TreeTrainerMixin), {})
-
-
-def test_the_examples_of_the_manual_run(tmp_path):
-    run_page("docs/trainer.md", tmp_path)

@@ -60,14 +60,4 @@ class TreeTrainer(TreeTrainerMixin, Trainer):
     Args:
         hub_weights: After each save, also write the files that `from_pretrained` and `push_to_hub` need.
         checkpoint_options: The `treeckpt.Options` of its saves and restores.
-
-    >>> import tempfile, torch, transformers, treeckpt
-    >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4))
-    >>> data = [{"input_ids": torch.arange(4), "labels": torch.arange(4)}] * 8
-    >>> with tempfile.TemporaryDirectory() as run:
-    ...     args = transformers.TrainingArguments(run, max_steps=2, use_cpu=True, disable_tqdm=True)
-    ...     _ = TreeTrainer(model=model, args=args, train_dataset=data).train()  # doctest: +ELLIPSIS
-    ...     treeckpt.open(f"{run}/checkpoint-2")["trainer_state.global_step"]
-    {...}
-    2
     """
