@@ -53,7 +53,8 @@ def test_the_sample_has_whole_tensors_and_each_ranks_generators(path, tmp_path):
         assert_same(tree["extra_state"], extras[0] | {"rng": rng})
 
 
-def test_a_plain_model_and_optimizer_take_it():
+def plain_state():
+    """The sample's model and optimizer in one process, with zeros for weights."""
     model = nn.Module()
     for name in [*NAMES, "lm_head.weight", "model.scale"]:
         *above, last = name.split(".")
@@ -65,10 +66,7 @@ def test_a_plain_model_and_optimizer_take_it():
         zeros = torch.zeros_like(WEIGHTS[name])
         setattr(module, last, nn.Buffer(zeros) if last == "scale" else nn.Parameter(zeros))
     model.lm_head.weight = model.model.embed_tokens.weight
-    optimizer = torch.optim.AdamW(map(model.get_parameter, NAMES))
-    treeckpt.restore({"model": model, "optimizer": optimizer}, ACTOR, allow_extra="extra_state")
-    assert_same(dict(model.state_dict()), WEIGHTS)
-    assert_moments(optimizer.state_dict()["state"])
+    return {"model": model, "optimizer": torch.optim.AdamW(map(model.get_parameter, NAMES))}
 
 
 @pytest.mark.parametrize("kind", ["model", "optim", "extra_state"])
