@@ -21,7 +21,7 @@ from treeckpt.layout.box import Box
 from treeckpt.ranks.exchange import CommonMessage, Exchange
 from treeckpt.saving import pipeline
 from treeckpt.saving.description import Checksums
-from treeckpt.store.writer import Written
+from treeckpt.store.writer import Written, pack_chunk_bytes
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.workers import uncollected
 
@@ -107,13 +107,14 @@ def simulate(ranks, layers=80):
         result[f"{name} served"] = world.served
 
     # Each rank's files, packed as the writer packs them. The busiest reader opens the files that its blocks are in.
-    files, packs, used = [0] * ranks, [0] * ranks, [options.chunk_bytes] * ranks
+    limit = pack_chunk_bytes(options, ranks)
+    files, packs, used = [0] * ranks, [0] * ranks, [limit] * ranks
     sizes = {layout: [4 * box.size for box in layout.boxes] for layout in {record.layout for record in plan.arrays}}
     for record in plan.arrays:
         for writer, nbytes in zip(record.layout.writers, sizes[record.layout], strict=True):
             if record.folder:
                 files[writer] += 1
-            elif used[writer] + nbytes > options.chunk_bytes:
+            elif used[writer] + nbytes > limit:
                 packs[writer], used[writer] = packs[writer] + 1, nbytes
             else:
                 used[writer] += nbytes

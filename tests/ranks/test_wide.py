@@ -1,7 +1,10 @@
 """What keeps wide jobs cheap: plans that are reused, and reads that are shared."""
 
+import dataclasses
 import os
+import pickle
 import signal
+from unittest import mock
 
 import psutil
 import pytest
@@ -14,6 +17,11 @@ from tests.benchmarks.wide import simulate
 from tests.helpers import assert_same, bytes_read, counting
 from tests.launch import launch
 from tests.ranks.layouts import mesh
+from treeckpt.layout.box import Box
+from treeckpt.layout.chunks import Layout
+from treeckpt.saving.plan import SavePlan
+from treeckpt.store import writer
+from treeckpt.store.manifest import ArrayRecord
 
 
 def changing_trees(folder):
@@ -177,3 +185,36 @@ def trouble_while_sharing(folder):
 
 def test_a_rank_that_fails_while_reads_are_passed_on_leaves_none_waiting(tmp_path):
     assert launch(2, trouble_while_sharing, tmp_path) == [["RankError"] * 2, ["KeyboardInterrupt", "OSError"]]
+
+
+def test_a_70b_model_on_1024_ranks_has_few_files_and_a_small_plan():
+    found = simulate(1024)
+    assert found["files"] < 10_000
+    assert found["first served"] < 1024 * 12_500
+
+
+def test_the_plan_that_the_other_ranks_get_is_rank_0s():
+    def records(plan):
+        return [(one.dtype, one.numpy, vars(one.layout), one.folder) for one in plan.arrays]
+
+    paths = ["layers.007.w", "layers.10.w", "", "1.2", "a b.\u0663.9", f"x{10**30}"]
+    rows = Layout((5, 2), (3, 2), (Box((0, 0), (3, 2)), Box((3, 0), (5, 2))), (4, 1))
+    scalar, empty = Layout((), None, (Box((), ()),), (2,)), Layout((0, 3), None, (), ())
+    folders = ["0000-layers.007.w", None, "0002-1.2", None]
+    arrays = [
+        ArrayRecord("int8", n == 1, *row)
+        for n, row in enumerate(zip([rows, scalar, rows, empty], folders, strict=True))
+    ]
+    keys = [{5: 0, -3: 1}, {True: 2, "a": 0, (1, 2): 1}, {}]
+    plan = SavePlan(5, arrays, dict(zip(paths, [0, 1, 0, 2, 3, 1], strict=True)), {"rng": 1}, keys, ["rng"], ["w"])
+    sent = pickle.loads(pickle.dumps(plan))
+    assert records(sent) == records(plan)
+    assert repr(dataclasses.replace(sent, arrays=[])) == repr(dataclasses.replace(plan, arrays=[]))
+
+
+def test_a_wide_job_writes_larger_packs_that_read_like_any(tmp_path):
+    tree, options = {str(n): counting(64, start=n) for n in range(64)}, treeckpt.Options(chunk_bytes=1024)
+    with mock.patch.object(writer, "_RANKS_PER_GROWTH", 0.25):  # One process then counts as 512 ranks.
+        treeckpt.save(tree, tmp_path, options=options)
+    assert [path.stat().st_size for path in tmp_path.glob("*/pack-0/c.*")] == [4096] * 4
+    assert_same(treeckpt.restore(None, tmp_path), tree)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import marshal
 import pickle
+import zlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from treeckpt.errors import MismatchError, refuse, shown
 from treeckpt.layout.box import Box, Shape, cover_fault
-from treeckpt.layout.chunks import LayoutPlanner, Ranks, Shards
+from treeckpt.layout.chunks import Layout, LayoutPlanner, Ranks, Shards
 from treeckpt.options import Options
 from treeckpt.saving.description import (
     DECLARED,
@@ -26,6 +28,7 @@ from treeckpt.saving.description import (
     scalar_token,
     unit_of,
 )
+from treeckpt.saving.plan_message import KeysMessage, LayoutMessage, PathsMessage, steps_between
 from treeckpt.store.manifest import ArrayRecord, Encoded, Manifest, Ref, encode_tree, folder_name
 from treeckpt.tree.bits import ITEMSIZE
 from treeckpt.tree.notes import CHECKSUM, DRIFTED, Notes, merged
@@ -50,12 +53,43 @@ class SavePlan:
             and each rank that holds other values stores its boxes as its per-rank value.
     """
 
+    world_size: int
     arrays: list[ArrayRecord] = field(default_factory=list)
     numbers: dict[str, int] = field(default_factory=dict)
     per_rank: dict[str, int] = field(default_factory=dict)
     keys: list[dict[Any, int]] = field(default_factory=list)
     differing: list[str] = field(default_factory=list)
     drifted: list[str] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it in the compact form of `plan_message.py`. The arrays' folders follow from their paths."""
+        layouts = {layout: number for number, layout in enumerate(dict.fromkeys(one.layout for one in self.arrays))}
+        kinds: dict[tuple[str, bool, int], int] = {}
+        arrays = [kinds.setdefault((one.dtype, one.numpy, layouts[one.layout]), len(kinds)) for one in self.arrays]
+        parts = (
+            [LayoutMessage.of(layout) for layout in layouts],
+            list(kinds),
+            arrays,
+            PathsMessage.of(self.numbers),
+            steps_between(self.numbers.values()),
+            [KeysMessage.of(table) for table in self.keys],
+        )
+        packed = zlib.compress(pickle.dumps(parts))
+        return _unpickled_plan, (self.world_size, packed, self.per_rank, self.differing, self.drifted)
+
+
+def _unpickled_plan(
+    world_size: int, data: bytes, per_rank: dict[str, int], differing: list[str], drifted: list[str]
+) -> SavePlan:
+    layout_messages, kinds, arrays, paths, steps, keys = pickle.loads(zlib.decompress(data))
+    layouts = [message.layout() for message in layout_messages]
+    plan = SavePlan(world_size, [], {}, per_rank, [message.table() for message in keys], differing, drifted)
+    for path, number in zip(paths.paths(), itertools.accumulate(steps), strict=True):
+        if number == len(plan.arrays):
+            dtype, numpy, layout = kinds[arrays[number]]
+            _add_array(plan, path, dtype, numpy, layouts[layout])
+        plan.numbers[path] = number
+    return plan
 
 
 class Contents(NamedTuple):
@@ -174,7 +208,7 @@ def plan_save(
     """
     checksums = [own for _, own in values]
     versions = [list(map(pickle.loads, {values[rank][0] for rank in cohort.ranks})) for cohort in tree.cohorts]
-    plan, leaves, faults = SavePlan(), dict[str, Any](), list[str]()
+    plan, leaves, faults = SavePlan(len(values)), dict[str, Any](), list[str]()
     tables: dict[Hashable, int] = {}
 
     def keep_per_rank(path: str, writers: dict[Any, int]) -> list[int]:
@@ -242,14 +276,16 @@ def _place_array(path: str, tree: MergedTree, plan: SavePlan, planner: LayoutPla
     if len(ties) == 1 and (tie := ties.pop()) in plan.numbers:
         plan.numbers[path] = plan.numbers[tie]
         return
-    form, number = claims[0].form, len(plan.arrays)
-    shards = tree.shards_of(claims)
+    form, shards = claims[0].form, tree.shards_of(claims)
     if path in plan.drifted:
         shards = Shards(shards.shape, {box: ranks[:1] for box, ranks in shards.holders.items()})
-    layout = planner.place(shards, ITEMSIZE[form.dtype], form.grain)
+    _add_array(plan, path, form.dtype, form.numpy, planner.place(shards, ITEMSIZE[form.dtype], form.grain))
+
+
+def _add_array(plan: SavePlan, path: str, dtype: str, numpy: bool, layout: Layout) -> None:
+    number = plan.numbers[path] = len(plan.arrays)
     folder = None if layout.chunk is None else folder_name(number, path)
-    plan.numbers[path] = number
-    plan.arrays.append(ArrayRecord(form.dtype, form.numpy, layout, folder))
+    plan.arrays.append(ArrayRecord(dtype, numpy, layout, folder))
 
 
 def _uneven_units(cohorts: Sequence[Cohort]) -> set[str]:

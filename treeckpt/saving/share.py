@@ -52,7 +52,7 @@ def share_of(rank: int, leaves: dict[str, Entry], plan: SavePlan, options: Optio
             for key, tree in by_key.items():
                 if plan.keys[table].get(key) == rank:
                     values[node, key] = encode_tree(map_tree(partial(refer, path), tree))
-    return Share(rank, plan.arrays, own, sources, values)
+    return Share(rank, plan.world_size, plan.arrays, own, sources, values)
 
 
 def warnings_for(plan: SavePlan, leaves: dict[str, Entry], tree: TreeToSave) -> list[str]:

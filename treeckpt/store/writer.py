@@ -13,9 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treeckpt.layout.box import Box
+from treeckpt.options import Options
 from treeckpt.storage import Storage, StorageError
 from treeckpt.store.base import BaseCheckpoint, PackChunk
-from treeckpt.store.manifest import ArrayRecord, BlockRecord, RankIndex, block_digest, index_key, pack_folder
+from treeckpt.store.manifest import (
+    MAX_CHUNK_BYTES,
+    ArrayRecord,
+    BlockRecord,
+    RankIndex,
+    block_digest,
+    index_key,
+    pack_folder,
+)
 from treeckpt.store.zarr import Pack, ZarrArray
 from treeckpt.tree.bits import ITEMSIZE, carrier, digest, zero_bits
 from treeckpt.tree.leaf import SMALL_BYTES, LazyArray
@@ -23,6 +32,7 @@ from treeckpt.tree.memory import BitsArray, TensorArray
 from treeckpt.workers import Task, run_tasks
 
 _ALIGNMENT = 16
+_RANKS_PER_GROWTH, _MOST_GROWTH = 128, 8
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Share:
     """One rank's part in a save."""
 
     rank: int
+    world_size: int
     shared: Sequence[ArrayRecord]
     """The arrays of the manifest."""
     own: list[ArrayRecord]
@@ -65,6 +76,18 @@ def write_share(
         raise StorageError(f"{storage.name(attempt)} was deleted during the save, which is dropped.")
     storage.write(key, index)
     return Written(digest(index), sum(writer.written))
+
+
+def pack_chunk_bytes(options: Options, world_size: int) -> int:
+    """The size that the chunks of packs aim for.
+
+    A wide job packs nearly everything, so its chunks grow, to keep the count of files down. Compressed ones do not,
+    since they can only be read whole.
+    """
+    if options.compression is not None:
+        return options.chunk_bytes
+    grown = options.chunk_bytes * min(world_size // _RANKS_PER_GROWTH, _MOST_GROWTH)
+    return max(options.chunk_bytes, min(grown, options.max_inflight_bytes, MAX_CHUNK_BYTES // 2))
 
 
 class _ShareWriter:
@@ -149,7 +172,7 @@ class _ShareWriter:
 
     def _pack_tasks(self, blocks: list[_Block]) -> Iterator[Task]:
         """Add chunks for these blocks to the pack."""
-        limit = self._storage.options.chunk_bytes
+        limit = pack_chunk_bytes(self._storage.options, self._share.world_size)
         members: list[tuple[_Block, int]] = []
         end = 0
         for block in blocks:
