@@ -13,9 +13,11 @@ import torch
 
 from tests.benchmarks.measure import measured, spread, table
 from tests.benchmarks.peers import TOOLS, evict
-from tests.benchmarks.shapes import gpt2_adamw
+from tests.benchmarks.shapes import gpt2_adamw, llama
+from treeckpt.saving import pipeline
 
-STEPS = ("save", "warm", "cold")
+STEPS = ("first save", "repeated save", "warm restore", "cold restore")
+TREES = ("gpt2", "llama", "small")
 
 
 def small_leaves(count):
@@ -28,10 +30,13 @@ def race(tools, tree, folder, rounds):
     target = {name: torch.empty_like(tensor) for name, tensor in tree.items()}
     for number in range(rounds):
         for name in random.Random(number).sample(list(tools), len(tools)):
-            results[name, "save"].append(measured(tools[name].save, tree, folder))
-            for step in ("cold", "warm"):
+            pipeline._agreements.clear()  # treeckpt would otherwise reuse the plan of the round before.
+            results[name, "first save"].append(measured(tools[name].save, tree, folder))
+            shutil.rmtree(folder)
+            results[name, "repeated save"].append(measured(tools[name].save, tree, folder))
+            for step in ("cold restore", "warm restore"):
                 torch._foreach_zero_(list(target.values()))
-                if step == "cold":
+                if step == "cold restore":
                     evict(folder)
                 results[name, step].append(measured(tools[name].restore, target, folder))
                 assert all(torch.equal(target[key], tree[key]) for key in tree), f"{name} restored other values"
@@ -48,7 +53,7 @@ def report(title, results):
         peak = max(memory for step in STEPS for _, memory in results[name, step])
         rows.append([name, *times, *ratios, f"{peak / 2**20:.0f}"])
     print(f"{title}: median seconds (range), then time over treeckpt's.\n")
-    table(["", "Save", "Warm restore", "Cold restore", "Save", "Warm", "Cold", "Peak MiB"], rows)
+    table(["", *map(str.capitalize, STEPS), "First", "Repeated", "Warm", "Cold", "Peak MiB"], rows)
     return medians
 
 
@@ -56,7 +61,7 @@ def plot(panels, path):
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(
-        len(panels), len(STEPS), figsize=(10, 2.3 * len(panels)), sharey=True, layout="constrained", squeeze=False
+        len(panels), len(STEPS), figsize=(13, 2.3 * len(panels)), sharey=True, layout="constrained", squeeze=False
     )
     for row, (title, medians) in zip(axes, panels.items(), strict=True):
         names = list(dict.fromkeys(name for name, _ in medians))[::-1]
@@ -64,7 +69,7 @@ def plot(panels, path):
             colors = ["#2a6fbb" if name == "treeckpt" else "#b4b8be" for name in names]
             chart.bar_label(chart.barh(names, [medians[name, step] for name in names], color=colors), fmt=" %.2f")
             chart.set(xticks=[], xmargin=0.2)
-            chart.set_title(f"{title}: {step}{' restore' * (step != 'save')}, seconds", fontsize=10, loc="left")
+            chart.set_title(f"{title}: {step}", fontsize=10, loc="left")
             chart.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=90)
 
@@ -75,18 +80,23 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=TREES)
     parser.add_argument("--plot", help="an image file to draw the medians in")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     tools = {name: TOOLS[name]() for name in TOOLS if name in ("treeckpt", *arguments.tools)}
     count = round(10_000 * arguments.scale)
-    works = {"GPT-2 + AdamW": lambda: gpt2_adamw(arguments.scale), f"{count:,} x 4 KiB": lambda: small_leaves(count)}
+    works = {
+        "gpt2": ("GPT-2 + AdamW", lambda: gpt2_adamw(arguments.scale)),
+        "llama": ("Llama shapes", lambda: llama(arguments.scale)),
+        "small": (f"{count:,} x 4 KiB", lambda: small_leaves(count)),
+    }
     panels = {}
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(scratch, "checkpoint")
         race(tools, small_leaves(3), folder, 1)  # Imports and first-use costs are no tool's speed.
-        for title, make in works.items():
+        for title, make in map(works.get, arguments.trees):
             tree = {name: tensor.to(arguments.device) for name, tensor in make().items()}
             size = sum(tensor.nbytes for tensor in tree.values())
             panels[title] = report(f"{title}, {size / 1e9:.2f} GB", race(tools, tree, folder, arguments.rounds))

@@ -115,6 +115,27 @@ class DCP:
         dcp.load(tree, checkpoint_id=folder)
 
 
+def checkpointing_manager(*, is_async):
+    from torch_checkpointing import CheckpointManager, config
+    from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+    saver = config.AsyncCheckpointSaverConfig() if is_async else config.SyncCheckpointSaverConfig()
+    storage = LocalFileSystemStorageConfig(use_direct_io=False)  # Its direct I/O fails on ext4.
+    return CheckpointManager(CheckpointManager.Config(save=saver, storage_config=storage))
+
+
+class TorchCheckpointing:
+    def __init__(self):
+        self.manager = checkpointing_manager(is_async=False)
+
+    def save(self, tree, folder):
+        self.manager.save(str(folder), {"state": tree})
+        each_file(folder, os.fsync)
+
+    def restore(self, tree, folder):
+        self.manager.load(str(folder), into={"state": tree})
+
+
 class Orbax:
     def __init__(self):
         import orbax.checkpoint
@@ -135,5 +156,6 @@ TOOLS = {
     "torch.save": TorchSave,
     "safetensors": Safetensors,
     "DCP": DCP,
+    "torch_checkpointing": TorchCheckpointing,
     "Orbax": Orbax,
 }

@@ -100,6 +100,7 @@ def traffic(folder, layers):
     dcp.save(values(Shard(0)), checkpoint_id=folder / "rows-dcp")
     cases = {
         "Rows to columns, treeckpt": (Shard(1), ours()),
+        "Rows to columns, `share_reads=True`": (Shard(1), ours(share_reads=True)),
         "Rows to columns, DCP": (Shard(1), lambda tree: dcp.load(tree, checkpoint_id=folder / "rows-dcp")),
         "Rows to replicas, treeckpt": (Replicate(), ours()),
         "Rows to replicas, `share_reads=True`": (Replicate(), ours(share_reads=True)),
