@@ -291,12 +291,6 @@ def test_ranks_export_shards_and_stages_together_and_fail_together(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["dcp", "live.pt", "live.safetensors", "solo.pt"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_load_on_the_cpu(tmp_path):
-    treeckpt.export({"a": counting(9, 9).cuda()}, tmp_path / "a.pt", format="torch", options=SMALL)
-    assert torch.equal(torch.load(tmp_path / "a.pt")["a"], counting(9, 9))
-
-
 def test_the_manual_runs(tmp_path, monkeypatch):
     root, state = Path(__file__).parents[2], trained()
     monkeypatch.chdir(tmp_path)

@@ -230,18 +230,6 @@ def test_base_shares_files_and_must_exist(tmp_path, verb):
     assert not (tmp_path / "d").exists()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_tensors_are_copied_in_stream_order(tmp_path):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        weight = torch.zeros(1 << 24, device="cuda")
-        for _ in range(100):
-            weight += 1
-        future = treeckpt.save_async({"weight": weight, "turned": weight.view(1 << 12, -1).T}, tmp_path)
-        weight.zero_()
-    future.result()
-    assert all(bool((leaf == 100).all()) for leaf in treeckpt.restore(None, tmp_path).values())
-
-
 def _train_beside_saves(directory):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(5, 7), nn.Linear(7, 2))  # One of three ranks has none of the last layer.

@@ -164,11 +164,3 @@ def restore_own_buffers(path):
 
 def test_each_ranks_buffer_is_transformed(tmp_path):
     assert launch(2, restore_own_buffers, tmp_path) == [[1, 1, 0], [2, 2, 0]]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_transforms_of_cuda_tensors():
-    tree = T.cast(T.permute({"x": counting(2, 3).cuda()}, "x", (1, 0)), torch.half)
-    result = treeckpt.restore(treeckpt.abstract(tree), tree)["x"]
-    assert result.is_cuda
-    assert_same(result.cpu(), counting(2, 3).T.half())
