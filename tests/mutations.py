@@ -1,5 +1,6 @@
 """Ways to damage a checkpoint's files. Each takes a random generator, and gives the same damage for the same one."""
 
+import ast
 import io
 import json
 import pickle
@@ -79,22 +80,40 @@ def in_json(random, data):
     return json.dumps(tree).encode()
 
 
+def in_npy(random, data):
+    """Replace one field of a .npy file's header, or damage what follows that."""
+    end = 10 + int.from_bytes(data[8:10], "little")
+    if random.random() < 0.3:
+        return data[:end] + in_content(random, data[end:])
+    header = ast.literal_eval(data[10:end].decode())
+    shapes = [(), (0,), (-1,), (True,), (1,) * 70, (0, 2**62), (2**20, 2**20), (random.choice(NUMBERS),)]
+    dtypes = ["|O", "<U0", "<U9", "|S3", "|V0", "|V2", ">c8", "<f16", "<M8[s]", "(2,)<f4", "T", [("a", "|O")]]
+    field, values = random.choice([("shape", shapes), ("descr", dtypes), ("fortran_order", [True, False])])
+    header[field] = random.choice(values * 3 + ODD)
+    text = ascii(header).encode()
+    return data[:8] + len(text).to_bytes(2, "little") + text + data[end:]
+
+
 def in_content(random, data):
     """Damage what a file says, and leave its container sound: an archive's CRCs, or the length of a header."""
     if data.startswith(b"PK"):
         with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
             names = old.namelist()
-            chosen = random.choice([names[0]] * 8 + [random.choice(names), names[-2]])
+            main = [name for name in names if name.endswith(("/data.pkl", ".npy"))] or names
+            chosen = random.choice([main[0]] * 4 + [main[-1]] * 4 + [random.choice(names), names[-2]])
             for name in names:
                 content = old.read(name)
-                new.writestr(name, in_content(random, content) if name == chosen and content else content)
+                content = in_content(random, content) if name == chosen and content else content
+                new.writestr(name, content, old.getinfo(name).compress_type)
         return buffer.getvalue()
+    if data.startswith(b"\x93NUMPY\x01") and random.random() < 0.85:
+        return in_npy(random, data)
     if data[8:10] == b'{"':
         end = 8 + int.from_bytes(data[:8], "little")
         header = in_content(random, data[8:end])
         return len(header).to_bytes(8, "little") + header + data[end:]
-    if random.random() < 0.85 and data.startswith(b'{"'):
+    if random.random() < 0.85 and data.startswith((b'{"', b"{\n")):
         return in_json(random, data)
-    if random.random() < 0.85 and data.startswith((b"\x80\x02", b"\x80\x04", b"\x80\x05")):
+    if random.random() < 0.85 and data.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return in_pickle(random, data)
     return in_bytes(random, data)

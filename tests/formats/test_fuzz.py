@@ -13,6 +13,7 @@ The cases are fixed. With TREECKPT_FUZZ_SECONDS set, each format gets new ones f
 
 import argparse
 import collections
+import itertools
 import json
 import re
 import shutil
@@ -23,10 +24,13 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load, save_file
+from torch.distributed._shard.sharded_tensor import Shard as LocalShard
+from torch.distributed._shard.sharded_tensor import ShardMetadata, init_from_local_shards
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import treeckpt
+from tests.formats.orbax_writer import write_orbax
 from tests.formats.test_cases import CASES, DATA
 from tests.formats.writers import tutel_local, write_zero
 from tests.fuzzing import SECONDS, assert_no_faults, changed, read_all
@@ -102,6 +106,40 @@ def write_small_tutel(folder):
         torch.save(tree, folder / f"moe/{rank}-of-2.ckpt")
 
 
+def write_npz(folder):
+    numbers = {"w": np.asfortranarray(counting(3, 4).numpy()), "big": np.arange(3, dtype=">i2"), "one": np.float16(1)}
+    for save in (np.savez, np.savez_compressed):
+        save(folder / f"{save.__name__}.npz", **numbers, name=["a", "é"], config={"lr": 0.1})
+
+
+def write_torchscript(folder):
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).eval()
+    module.tables = [counting(2)]
+    torch.jit.save(torch.jit.script(module), folder / "script.pt")
+
+
+def write_small_orbax(folder):
+    """OCDBT's checksums leave little to get past, so most of these have a file for each key."""
+    arrays = {"w": counting(3, 5).numpy(), "one": np.array(7)}
+    for number, (version, compress) in enumerate(itertools.product((2, 3), (True, False))):
+        write_orbax(folder / str(number), arrays, 2, version=version, compress=compress)
+    write_orbax(folder / "ocdbt", arrays, 2, ocdbt=True, version=3)
+
+
+def write_rank_files(folder):
+    """DTensors on a mesh with replicas, and a ShardedTensor, as FSDP1 makes them."""
+    mesh, rank = init_device_mesh("cpu", (1, 2)), torch.distributed.get_rank()
+    own = LocalShard(counting(2, start=2 * rank), ShardMetadata([2 * rank], [2], f"rank:{rank}/cpu"))
+    tree = {
+        "rows": distribute_tensor(counting(3, 4), mesh, [Replicate(), Shard(0)]),
+        "copies": distribute_tensor(counting(2), mesh, [Shard(0), Replicate()]),
+        "older": init_from_local_shards([own], 4),
+        "rest": {"step": 3, "seen": counting(1, start=rank)},
+    }
+    (folder / "ranks").mkdir(exist_ok=True)
+    torch.save(tree, folder / f"ranks/rank{rank}.pt")
+
+
 WRITERS = {
     "zip": lambda folder: write_torch(folder, True),
     "older": lambda folder: write_torch(folder, False),
@@ -111,11 +149,18 @@ WRITERS = {
     "dcp": lambda folder: launch(2, write_dcp, folder),
     "small_zero": write_small_zero,
     "small_tutel": write_small_tutel,
+    "npz": write_npz,
+    "torchscript": write_torchscript,
+    "small_orbax": write_small_orbax,
+    "rank_files": lambda folder: launch(2, write_rank_files, folder),
 }
 REAL = {
     "zero": ["ds_zero2_aligned_roundrobin", "ds_zero2_elastic", "ds_zero3_subgroups"],
     "tutel": ["tutel_current", "tutel_legacy_sharded"],
     "swin": ["swin_moe", "swin_moe_final"],
+    "megatron": ["megatron_tp2"],
+    "verl": ["verl_fsdp2"],
+    "orbax": ["orbax_ocdbt", "orbax_manager"],
 }
 
 
@@ -193,7 +238,7 @@ def prepare(checkpoints):
 
 
 @pytest.mark.timeout(300 + SECONDS)
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("format", [*WRITERS, *REAL])
 def test_damage_gives_the_right_tree_or_an_error(tmp_path, format):
     assert_no_faults(format, prepare, samples(format, tmp_path))

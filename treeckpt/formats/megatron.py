@@ -31,6 +31,8 @@ _HASHED_BYTES = 4 * MiB
 
 def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
     """The checkpoint in an iteration's folder, or the latest one of a run."""
+    if reading.kind(path) == "file":
+        return None
     folder = _latest_folder(reading, path) or (path if forced or _has_config(reading, path) else None)
     if folder is None:
         return None

@@ -59,6 +59,9 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
         zip_archives.require_parsable(file, [array.data for array in arrays if array.is_parsed])
         if sum(math.prod(filter(None, array.shape)) for array in arrays if array.is_parsed) > _MOST_ITEMS:
             raise unsupported(path, f"an npz file with over {_MOST_ITEMS} strings or objects", "Save them apart.")
+        for name, array in zip(names, arrays, strict=True):
+            if array.is_parsed:
+                members[name].check()
         tree = {name.removesuffix(_SUFFIX): _value(array) for name, array in zip(names, arrays, strict=True)}
         require_sound_tree(path, tree)
     if others := [name for name in members if not _is_array(name)]:
@@ -95,9 +98,6 @@ def _header(member: Extent) -> _NpyFile:
         array = _NpyFile(checked_shape(shape), by_column, dtype, data)
     if not dtype.hasobject and data.size != math.prod(shape) * dtype.itemsize:
         raise damaged(file.path, f"is damaged: {shown(member.name)} has {data.size} bytes for {dtype}{list(shape)}.")
-    if array.is_parsed:
-        zip_archives.require_parsable(file, [member])
-        member.check()  # These values are part of the tree, which no later check would change.
     return array
 
 

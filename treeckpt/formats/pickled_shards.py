@@ -37,6 +37,7 @@ class RankShard:
     Attributes:
         layout: The tensor's dtype and shape and how it is cut, which are the same in every rank's file.
         ranks: How many ranks hold the tensor between them.
+        job_ranks: How many ranks the mesh has that the tensor's own mesh is a slice of, if the pickle tells.
         places: How many different parts there are. It is less than `ranks` if the parts are replicated.
         place: Which of the parts this is.
         rank: The rank that wrote it, if the pickle tells.
@@ -47,6 +48,7 @@ class RankShard:
     dtype: str
     layout: Hashable
     ranks: int
+    job_ranks: int
     places: int
     place: Hashable
     rank: int | None
@@ -85,9 +87,10 @@ def _of_dtensor(shape: Shape, dtype: str, state: Any, convert: Convert) -> RankS
     if len(cuts) != len(sizes) or not 0 < ranks <= MAX_RANKS or not 0 < factors <= _MOST_SPLITS:
         raise ValueError(f"a DTensor has the mesh {sizes} and the cuts {cuts}")
     layout = dtype, shape, sizes, cuts
+    job_ranks = math.prod(convert(mesh["_rank_map"]).shape) if "_rank_map" in mesh else ranks
     places = math.prod(size for size, cut in zip(sizes, cuts, strict=True) if cut)
     if mesh["_coordinate_on_dim"] is None:  # This rank is outside the mesh.
-        return RankShard(shape, dtype, layout, ranks, places, None, None, {})
+        return RankShard(shape, dtype, layout, ranks, job_ranks, places, None, None, {})
     coordinate = naturals(mesh["_coordinate_on_dim"])
     if not Box.at(coordinate, (1,) * len(sizes)).fits(sizes) or any(cut and cut[0] >= len(shape) for cut in cuts):
         raise ValueError(f"a DTensor of the shape {shape} has the cuts {cuts}, at {coordinate} of the mesh {sizes}")
@@ -99,7 +102,7 @@ def _of_dtensor(shape: Shape, dtype: str, state: Any, convert: Convert) -> RankS
     pieces = {box: local if len(boxes) == 1 else _part(local, inside) for box, inside in boxes}
     place = tuple(index for index, cut in zip(coordinate, cuts, strict=True) if cut)
     rank = naturals([mesh["_rank"]])[0] if "_rank" in mesh else None
-    return RankShard(shape, dtype, layout, ranks, places, place, rank, pieces)
+    return RankShard(shape, dtype, layout, ranks, job_ranks, places, place, rank, pieces)
 
 
 def _mesh_shape(mesh: Mapping[str, Any], convert: Convert) -> Shape:
@@ -140,7 +143,7 @@ def _of_sharded_tensor(shape: Shape, dtype: str, state: Any, convert: Convert) -
         box = Box.at(naturals(shard["metadata"]["shard_offsets"]), naturals(shard["metadata"]["shard_sizes"]))
         if box.size:
             pieces[box] = shard["tensor"]
-    return RankShard(shape, dtype, (dtype, shape, ranks), ranks, ranks, place, rank, pieces)
+    return RankShard(shape, dtype, (dtype, shape, ranks), ranks, ranks, ranks, place, rank, pieces)
 
 
 class ShardJoiner:
@@ -189,7 +192,7 @@ class ShardJoiner:
         if len(shards) % first.ranks:
             holder = self._file_of(next(iter(shards), 0))
             lacking = next((rank for rank in range(self._count) if rank not in shards), None)
-            if lacking is not None and self._count >= first.ranks:
+            if lacking is not None and self._count % first.ranks == 0:
                 return mixed(holder, self._file_of(lacking), f"whether they have {shown(path)}")
             reason = f"is missing: {shown(holder)} has {shown(path)} on a mesh of {first.ranks} ranks."
             return damaged(self._file_of(self._count), reason)

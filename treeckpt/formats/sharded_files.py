@@ -23,10 +23,7 @@ from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import LABEL, ByRank, join
 
 # Values at these paths are the same on all ranks of one save, and differ between two saves.
-_PROGRESS = re.compile(
-    r"step|global_step|epoch|iteration|(.*\.)?(last_epoch|state\..+\.step|param_groups\.\d+\.lr)", re.DOTALL
-)
-_SLOT = re.compile(r"(.*\.)?state\.\d+\.[^.]+", re.DOTALL)
+_PROGRESS = re.compile(r"step|global_step|epoch|iteration|(.*\.)?(last_epoch|param_groups\.\d+\.lr)", re.DOTALL)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -123,6 +120,9 @@ def _require_own_names(files: RankFiles, trees: list[Any]) -> None:
 class _TreeMerger:
     def __init__(self, files: RankFiles) -> None:
         self._files, self._joiner = files, ShardJoiner(files.file_of, files.size)
+        self._slot_prefixes: tuple[str, ...] = ()
+        """What the paths in the state of each optimizer begin with."""
+        self._job_ranks = 0
         self._flat: list[str] = []
         self._buffers: list[str] = []
 
@@ -130,22 +130,17 @@ class _TreeMerger:
         """One value for what some ranks have at a path. A stage of a pipeline has paths that the others lack."""
         values, name = list(nodes.values()), path or ""
         if all(isinstance(value, RankShard) for value in values):
+            self._job_ranks = max(self._job_ranks, values[0].job_ranks)
             return self._joiner.whole(name, nodes)
         has_shards = any(map(_has_shards, values))
         if not has_shards:
             if name in self._files.per_rank:
                 return ByRank(nodes)
-            if name in self._files.agreed or _PROGRESS.fullmatch(name):
+            is_step = name.startswith(self._slot_prefixes) and name.endswith(".step")
+            if is_step or name in self._files.agreed or _PROGRESS.fullmatch(name):
                 self._require(nodes, same, shown(name))
         if all(isinstance(value, dict) for value in values) and (has_shards or not any(map(saved_label, values))):
-            if self._files.has_one_layout:
-                self._require(nodes, lambda one, other: one.keys() == other.keys(), "the names of their tensors")
-            is_state_dict = any(isinstance(child, RankShard) for child in values[0].values())
-            keys = dict.fromkeys(key for value in values for key in value)
-            children = {key: {rank: node[key] for rank, node in nodes.items() if key in node} for key in keys}
-            return {
-                key: self.merged(join(path, key), own, beside_shards=is_state_dict) for key, own in children.items()
-            }
+            return self._dict(path, nodes)
         if all(isinstance(value, list | tuple) and len(value) == len(values[0]) for value in values) and (
             has_shards or any(isinstance(item, dict) for item in values[0])
         ):
@@ -156,11 +151,23 @@ class _TreeMerger:
             self._require(nodes, _same_kind, f"what they have at {shown(name)}")
         return self._plain(name, nodes, beside_shards)
 
+    def _dict(self, path: str | None, nodes: dict[int, Any]) -> dict[Any, Any]:
+        if self._files.has_one_layout:
+            self._require(nodes, lambda one, other: one.keys() == other.keys(), "the names of their tensors")
+        children: dict[Any, dict[int, Any]] = {}
+        for rank, node in nodes.items():
+            for key, child in node.items():
+                children.setdefault(key, {})[rank] = child
+        if children.keys() >= {"state", "param_groups"}:
+            self._slot_prefixes += (join(path, "state."),)
+        has_shards = any(isinstance(child, RankShard) for node in nodes.values() for child in node.values())
+        return {key: self.merged(join(path, key), own, beside_shards=has_shards) for key, own in children.items()}
+
     def _plain(self, path: str, nodes: dict[int, Any], beside_shards: bool) -> Any:
         """What is no sharded tensor is one value if the ranks agree on it, and each rank's own if they do not."""
         first = next(iter(nodes.values()))
         is_array = all(isinstance(value, LazyArray) for value in nodes.values())
-        is_moment = is_array and first.ndim > 0 and _SLOT.fullmatch(path) is not None
+        is_moment = is_array and first.ndim > 0 and path.startswith(self._slot_prefixes)
         if not (is_moment and self._files.has_flat_moments) and all(same(first, value) for value in nodes.values()):
             return first
         if is_moment:
@@ -181,6 +188,12 @@ class _TreeMerger:
 
     def warn(self) -> None:
         files = f"{shown(self._files.file_of(0))} and the other ranks' files"
+        if self._job_ranks > self._files.size:
+            warn(
+                f"{files} are from only {self._files.size} of {self._job_ranks} ranks. Every tensor that they have is "
+                f"whole, but {shown(self._files.file_of(self._files.size))} is missing, and so is all that only the "
+                "other ranks had."
+            )
         if self._flat:
             warn(
                 f"{files} hold an optimizer's moments in flat buffers without names, as FSDP1 has them. They cannot be "

@@ -195,8 +195,9 @@ def _largest_mesh(reading: Reading, folder: str, series: _Series) -> int:
 def _rank_files(folder: str, series: _Series, mesh: int, fewest: int) -> RankFiles:
     numbers = sorted(map(int, series.numbers))
     stated = _STATED_SIZE.search(series.before + series.numbers[0] + series.after)
-    # Files are numbered from 1 only if that leaves none missing.
-    first = 1 if numbers[0] == 1 and len(numbers) >= (int(stated[1]) if stated else mesh) else 0
+    # Ranks count from 0. Other numbers count from 1 if that leaves no file missing.
+    may_be_whole = len(numbers) >= (int(stated[1]) if stated else mesh)
+    first = 1 if numbers[0] == 1 and may_be_whole and "rank" not in series.before else 0
     size = int(stated[1]) if stated else max(numbers[-1] + 1 - first, fewest)
     if numbers[-1] >= first + size or size > MAX_RANKS:
         raise damaged(f"{folder}/{series.name(numbers[-1])}", f"is not one of {min(size, len(numbers))} ranks.")

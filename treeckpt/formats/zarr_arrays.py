@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treeckpt.errors import listed, shown, warn
+from treeckpt.errors import CorruptCheckpointError, listed, shown, warn
 from treeckpt.formats.arrays import FileArray, checked_shape
 from treeckpt.formats.files import Extent, damaged, parsing, unsupported
 from treeckpt.formats.zarr_stores import Value, ZarrStore, bytes_of, part_of, size_of
@@ -216,7 +216,8 @@ class _ForeignZarrArray(LazyArray):
                 self.bits(block)
 
         whole = Box.whole(self.shape)
-        self._store.reading.each(check_chunk, _cells(whole, self._layout.chunk))
+        with contextlib.suppress(CorruptCheckpointError):  # `each` has recorded them one by one.
+            self._store.reading.each(check_chunk, _cells(whole, self._layout.chunk))
 
     def blocks(self, box: Box) -> Iterator[Box]:
         for _, cell in _cells(box, self._layout.chunk):
