@@ -11,6 +11,7 @@ import treeckpt
 from tests.helpers import assert_same, counting
 from tests.transforms.common import Untouchable, stored
 from treeckpt import transforms as T
+from treeckpt.tree import buffers
 from treeckpt.tree.leaf import LazyArray
 
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.truediv]
@@ -180,3 +181,11 @@ def test_what_cannot_be_computed_is_refused_before_any_read(call, error, message
 def test_arithmetic_on_a_spec_is_a_template():
     template = treeckpt.abstract(torch.ones(2, 3)).T.to(torch.float64)
     assert_same(treeckpt.restore(template, T.cast(counting(3, 2), torch.float64)), counting(3, 2).double())
+
+
+def test_the_function_of_a_lazy_array_may_itself_read_an_expression(tmp_path, monkeypatch):
+    """The outer read holds all the buffers, while the threads of the inner one wait for some."""
+    monkeypatch.setattr(buffers, "_MOST_BYTES", 1)
+    tensor = counting(3072, 1024)
+    doubled = stored(tensor, tmp_path, chunk_bytes=2**22).tree * 2
+    assert torch.equal(treeckpt.lazy(tensor.shape, tensor.dtype, doubled.__getitem__) + 1, tensor * 2 + 1)

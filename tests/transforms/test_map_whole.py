@@ -7,7 +7,8 @@ import treeckpt
 from tests.helpers import assert_same, counting
 from tests.transforms.common import Untouchable, stored, values
 from treeckpt import transforms as T
-from treeckpt.transforms import derived, whole
+from treeckpt.transforms import whole
+from treeckpt.tree import buffers
 
 
 def counted(function):
@@ -46,6 +47,17 @@ def test_an_adapter_is_merged_from_lazy_arrays(tmp_path):
     saved = stored({"w": w, "a": a, "b": b}, tmp_path)
     merged = T.map_whole(saved, "w", lambda weight: weight + torch.matmul(saved["b"], saved["a"] * 2))
     assert_same(merged["w"].read(), w + b @ (a * 2))
+
+
+def test_operators_in_the_function_take_lazy_arrays_on_either_side(tmp_path):
+    w, delta = counting(4, 3), counting(3, start=1)
+    saved = stored({"w": w, "delta": delta}, tmp_path)
+
+    def function(weight, other):
+        return [weight / other, other - weight, (weight - other).abs()]
+
+    result = T.map_whole(saved, "w", lambda weight: function(weight, saved["delta"]))
+    assert_same(treeckpt.restore(None, result["w"]), function(w, delta))
 
 
 @pytest.mark.parametrize("verb", ["restore", "save", "export"])
@@ -93,7 +105,7 @@ def test_a_live_tensor_is_not_changed_and_each_read_sees_its_current_values(tmp_
 
 
 def test_threads_that_wait_for_a_result_do_not_starve_its_inputs_of_buffers(tmp_path, monkeypatch):
-    monkeypatch.setattr(derived, "_MOST_BYTES", 1)
+    monkeypatch.setattr(buffers, "_MOST_BYTES", 1)
     tensor = counting(3072, 1024)
     source = {"w": stored(tensor, tmp_path, chunk_bytes=2**22).tree * 2}
     result = T.map_whole(T.map_whole(source, "w", torch.flipud), "w", torch.fliplr)["w"] + 1

@@ -15,7 +15,7 @@ from tests.transforms.common import stored, values
 from treeckpt import ArraySpec, MismatchError
 from treeckpt import transforms as T
 from treeckpt.errors import SettingError
-from treeckpt.transforms import derived
+from treeckpt.tree import buffers
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_a_star_in_a_pattern_is_carried_over():
 
 
 def test_nested_maps_of_many_blocks_share_little_scratch_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(derived, "_MOST_BYTES", 1)
+    monkeypatch.setattr(buffers, "_MOST_BYTES", 1)
     x, running, most = counting(4096, 1024), set(), []
 
     def add(a, b):

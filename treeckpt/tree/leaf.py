@@ -31,6 +31,7 @@ from treeckpt.tree.bits import (
     to_bits,
     torch_dtype,
 )
+from treeckpt.tree.buffers import buffers_not_counted
 from treeckpt.tree.paths import entries, is_empty
 from treeckpt.workers import Task, run_tasks
 
@@ -327,7 +328,8 @@ class LazyArray:
     def _read(self, box: Box) -> Bits:
         self.refresh()
         out = empty_bits(box.shape, self.dtype_name)
-        run_tasks(fill_tasks(self, box, out), Options())
+        with buffers_not_counted():  # The function of another array may be the reader, in the middle of its `fill`.
+            run_tasks(fill_tasks(self, box, out), Options())
         return out
 
 
