@@ -128,9 +128,10 @@ def test_a_mask_of_inf_does_not_hide_the_step_and_odd_values_are_drawn(tmp_path)
     with treeckpt.CheckpointManager(tmp_path) as manager:
         for step, value in enumerate((0, 1e-300, 1e308, math.nan)):
             tree = {"mask": torch.tensor([0, -math.inf]), "w": torch.tensor([value] * 4, dtype=torch.double)}
+            tree["best"] = torch.tensor(math.inf if step == 0 else 0.5)
             manager.save(step, tree | {"empty": torch.ones(0), "complex": torch.tensor([step * 1j])})
     stats = manager.stats()
-    assert "first appears at step 3, in 1 of" in repr(stats) and "as a mask does: mask." in repr(stats)
+    assert "first appears at step 3, in 1 of" in repr(stats) and "got no worse: mask, best." in repr(stats)
     assert not re.search(r' d="[^"]*(nan|inf)', html_of(stats))
     assert "first appears at step 0" in repr(manager.stats("mask"))
 

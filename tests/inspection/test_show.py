@@ -66,6 +66,14 @@ def test_what_a_save_would_refuse_is_shown_with_the_reason():
     lock, words, weight = rows(view)
     assert lock.startswith("lock cannot save a _thread.lock") and "has no tensor's form" in words
     assert (weight, facts(view)["cannot be saved"]) == ("w 4 B float32[1]", "2 leaves")
+    assert rows(treeckpt.show({"a.b": 1, "a": {"b": 2}})) == ["a.b two leaves have this path. Rename one."]
+
+
+def test_an_optimizer_without_its_model_is_shown_by_position():
+    view = treeckpt.show(training_state()["optimizer"])
+    assert rows(view)[0].startswith("optimizer state is stored by parameter name")
+    assert "lr 0.001" in rows(view)
+    assert "exp_avg 1.6 kB float32[50, 8]" in rows(view) and facts(view)["size"] == "5.54 kB"
 
 
 def test_no_array_is_read():

@@ -36,7 +36,7 @@ def test_the_notebook_finds_the_step_and_the_layer_and_exports_the_average(tmp_p
     assert "Step 7 is the first with NaN weights, and its loss was 0." in printed
     assert "The last weight with NaN is model.bert.encoder.layer.3.output.dense.weight." in printed
     assert "wonderful: good" in printed and "terrible: bad" in printed
-    assert all(key in outputs[-1].text for key in ("classifier.weight", "classifier.bias")), "keys complete"
+    assert "['model.classifier.bias', 'model.classifier.weight']" in printed, "keys complete"
     views = [Parsed(output.data["text/html"]) for output in outputs if output.output_type == "execute_result"]
     expected = [
         "AdamW",

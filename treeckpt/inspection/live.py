@@ -19,7 +19,7 @@ from treeckpt.live.nodes.optimizer import OptimizerNode
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import rank_in
 from treeckpt.tree.leaf import LazyArray, MeshSharding
-from treeckpt.tree.paths import is_empty, path_of
+from treeckpt.tree.paths import Route, is_empty, join, path_of
 
 
 def summary_of(tree: Any) -> TreeSummary:
@@ -37,16 +37,30 @@ def summary_of(tree: Any) -> TreeSummary:
 
 def _leaves(live: Capture) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
+    routes: dict[str, Route] = {}
     for route, leaf in live.unchecked_entries():
         path = path_of(route)
         try:
-            if not is_empty(leaf):
+            if routes.setdefault(path, route) != route:
+                leaves[path] = Unsaveable("two leaves have this path. Rename one.")
+            elif not is_empty(leaf):
                 leaves.setdefault(path, lazy_array(leaf, route) if isinstance(leaf, ARRAY_TYPES) else leaf)
         except (UnsupportedLeafError, MismatchError) as error:
             leaves[path] = _unsaveable(path, error)
     for path, refusal in live.unsupported:
         leaves[path] = _unsaveable(path, refusal)
+    for node in live.nodes_of(OptimizerNode):
+        if not node.children:
+            leaves |= _leaves_by_position(node)
     return leaves
+
+
+def _leaves_by_position(node: OptimizerNode) -> dict[str, Any]:
+    """An optimizer whose parameters have no names, since their model is not in the tree, is numbered as torch does."""
+    parameters = [parameter for group in node.groups for parameter in group]
+    state = {number: node.slots.get(parameter, {}) for number, parameter in enumerate(parameters)}
+    leaves = _leaves(capture({"state": state, "param_groups": node.settings}, rank_in(Options())))
+    return {join(node.path, path): leaf for path, leaf in leaves.items()}
 
 
 def _unsaveable(path: str, error: Exception) -> Unsaveable:

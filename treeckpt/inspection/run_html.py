@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from treeckpt.errors import listed
 from treeckpt.inspection import markup
 from treeckpt.inspection.formatting import counted, printable
 from treeckpt.inspection.markup import div
@@ -62,7 +63,7 @@ def _plots(trends: Sequence[Trend], steps: Sequence[int], first_step: int | None
         plot = line_plot(f"norm of {name} by step", lines, steps, first_step if culprits else None)
         caption = div(printable(name, 120), "tc-caption")
         if culprits and len(culprits) < len(kind):
-            caption += div(f"first in {printable(numbered_part(culprits), 120)}", "tc-bad")
+            caption += div(f"first in {listed(map(numbered_part, culprits), 3)}", "tc-bad")
         if len(lines) < len(kind):
             caption += div(f"{len(lines)} of {len(kind):,} drawn", "tc-dim")
         drawn.append(caption + plot)

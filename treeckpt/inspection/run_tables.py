@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treeckpt.errors import listed, shown
-from treeckpt.inspection.formatting import LEVELS, counted, number_text, printable, size_text, spans
+from treeckpt.folding import spans
+from treeckpt.inspection.formatting import LEVELS, counted, number_text, printable, size_text
 from treeckpt.inspection.run import RunOverview, RunStats, StepRecord
 from treeckpt.inspection.tables import ResultTable, TableRow, Tone, optimizer_section
-from treeckpt.inspection.trends import Trend, by_kind, first_to_break, kind_name, trends_of
+from treeckpt.inspection.trends import Trend, first_to_break, trends_of
 
 _MOST_METRICS, _MOST_MARKS, _MOST_ERRORS, _MOST_NAMED = 8, 24, 10, 3
 _LEFT_OUT_AS = {"pruned": "pruned or never saved", "unfinished": "unfinished", "unreadable": "unreadable"}
@@ -73,7 +74,7 @@ def stats_table(run: RunStats) -> ResultTable:
 
 
 def _urgency(trend: Trend) -> tuple[bool, bool, int]:
-    return trend.first_bad_step is None, trend.is_like_a_mask, trend.first_bad_step or 0
+    return trend.first_bad_step is None, trend.began_with_inf, trend.first_bad_step or 0
 
 
 def _trend_row(trend: Trend, steps: Sequence[int]) -> TableRow:
@@ -103,8 +104,7 @@ def _sparkline(trend: Trend, steps: Sequence[int]) -> str:
 def _first_bad_notes(steps: Sequence[int], first_step: int | None, broken: Sequence[Trend]) -> list[str]:
     if first_step is None:
         return []
-    kinds = by_kind(sorted(broken, key=lambda trend: trend.is_optimizer_state))
-    paths = [kind_name([trend.path for trend in kind]) for kind in kinds]
+    paths = [trend.path for trend in sorted(broken, key=lambda trend: trend.is_optimizer_state)]
     notes = [f"At step {first_step}, it is in {listed(paths, _MOST_NAMED)}."]
     if earlier := [step for step in steps if step < first_step]:
         notes.append(f"Step {earlier[-1]} is the last one read before that.")
@@ -112,10 +112,10 @@ def _first_bad_notes(steps: Sequence[int], first_step: int | None, broken: Seque
 
 
 def _mask_notes(trends: Sequence[Trend], broken: Sequence[Trend]) -> list[str]:
-    masks = [trend.path for trend in trends if trend.is_like_a_mask]
-    if not masks or broken[0].is_like_a_mask:
+    masks = [trend.path for trend in trends if trend.began_with_inf]
+    if not masks or broken[0].began_with_inf:
         return []
-    return [f"Not counted, because they hold as many Inf at every step, as a mask does: {listed(masks, _MOST_NAMED)}."]
+    return [f"Not counted, because they had Inf from the start and got no worse: {listed(masks, _MOST_NAMED)}."]
 
 
 def _skipped_notes(records: Sequence[StepRecord]) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from treeckpt.inspection.formatting import spans
+from treeckpt.folding import spans
 from treeckpt.inspection.run import RunStats
 from treeckpt.tree.stats import Stats
 
@@ -34,10 +34,11 @@ class Trend:
         return next((step for step, stats in self.by_step.items() if not stats.finite), None)
 
     @property
-    def is_like_a_mask(self) -> bool:
-        """Whether it holds the same number of Inf in every step, and never NaN."""
-        counts = {(stats.nan, stats.inf) for stats in self.by_step.values()}
-        return len(self.by_step) > 1 and len(counts) == 1 and all(inf and not nan for nan, inf in counts)
+    def began_with_inf(self) -> bool:
+        """Whether it has Inf from its first step on, but never more and never NaN, as a mask or a best loss may."""
+        first, *later = self.by_step.values()
+        is_no_worse = all(not stats.nan and stats.inf <= first.inf for stats in (first, *later))
+        return bool(first.inf and later and is_no_worse)
 
     @property
     def is_worth_a_plot(self) -> bool:
@@ -59,10 +60,10 @@ def trends_of(run: RunStats) -> list[Trend]:
 def first_to_break(trends: Sequence[Trend]) -> tuple[int | None, list[Trend]]:
     """The step at which NaN or Inf first appears, and the arrays in which it does.
 
-    A mask that has always held Inf would hide that step, so such arrays count only if no other has NaN or Inf.
+    An array that began with Inf would hide that step, so it counts only if no other has NaN or Inf.
     """
     broken = [trend for trend in trends if trend.first_bad_step is not None]
-    broken = [trend for trend in broken if not trend.is_like_a_mask] or broken
+    broken = [trend for trend in broken if not trend.began_with_inf] or broken
     step = min((trend.first_bad_step for trend in broken if trend.first_bad_step is not None), default=None)
     return step, [trend for trend in broken if trend.first_bad_step == step]
 
@@ -90,18 +91,17 @@ def kind_name(paths: Sequence[str]) -> str:
     return _INDEX.sub(folded, paths[0])
 
 
-def numbered_part(paths: Sequence[str]) -> str:
-    """What tells some paths of a kind from the others: their name from the key before its first number to its last.
+def numbered_part(path: str) -> str:
+    """What tells a path from the others of its kind: its keys from the one before its first number to its last.
 
-    >>> numbered_part(["model.encoder.layers.2.mlp.weight", "model.encoder.layers.3.mlp.weight"])
-    'layers.{2-3}'
+    >>> numbered_part("model.encoder.layers.2.mlp.weight")
+    'layers.2'
     """
-    numbers = list(_INDEX.finditer(paths[0]))
+    numbers = list(_INDEX.finditer(path))
     if not numbers:
-        return paths[0]
-    start = paths[0].rfind(".", 0, max(numbers[0].start() - 1, 0)) + 1
-    name, tail = kind_name(paths), len(paths[0]) - numbers[-1].end()
-    return name[start : len(name) - tail]
+        return path
+    start = path.rfind(".", 0, max(numbers[0].start() - 1, 0)) + 1
+    return path[start : numbers[-1].end()]
 
 
 def _indices(path: str) -> list[int]:
