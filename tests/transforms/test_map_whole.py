@@ -7,7 +7,8 @@ import treeckpt
 from tests.helpers import assert_same, counting
 from tests.transforms.common import Untouchable, stored, values
 from treeckpt import transforms as T
-from treeckpt.transforms import derived, whole
+from treeckpt.transforms import whole
+from treeckpt.tree import buffers
 
 
 def counted(function):
@@ -93,7 +94,7 @@ def test_a_live_tensor_is_not_changed_and_each_read_sees_its_current_values(tmp_
 
 
 def test_threads_that_wait_for_a_result_do_not_starve_its_inputs_of_buffers(tmp_path, monkeypatch):
-    monkeypatch.setattr(derived, "_MOST_BYTES", 1)
+    monkeypatch.setattr(buffers, "_MOST_BYTES", 1)
     tensor = counting(3072, 1024)
     source = {"w": stored(tensor, tmp_path, chunk_bytes=2**22).tree * 2}
     result = T.map_whole(T.map_whole(source, "w", torch.flipud), "w", torch.fliplr)["w"] + 1
