@@ -164,3 +164,13 @@ def test_an_empty_archive_opens_and_a_cut_one_is_damage(tmp_path):
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(treeckpt.CorruptCheckpointError, match="truncated or damaged, or is not an npz file"):
         treeckpt.open(path)
+
+
+@pytest.mark.parametrize(("offset", "reason"), [(33, "should list 2 files"), (46, r"lists a\.npy as `\.npy")])
+def test_damage_to_the_list_of_members_loses_and_renames_no_array(offset, reason, tmp_path):
+    np.savez(path := tmp_path / "a.npz", a=CUBE, b=CUBE)
+    data = bytearray(path.read_bytes())
+    data[data.index(b"PK\x01\x02") + offset] ^= 1  # The length of the first one's comment, or its name.
+    path.write_bytes(data)
+    with pytest.raises(treeckpt.CorruptCheckpointError, match=reason):
+        treeckpt.open(path)

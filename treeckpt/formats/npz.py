@@ -6,6 +6,7 @@ import io
 import math
 import sys
 import tokenize
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +52,9 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
         return None
     file = reading.file(path)
     with parsing(path, "an npz file"):
-        members = zip_archives.members(reading, file, zip_archives.directory_of(file))
+        infos = zip_archives.directory_of(file)
+        members = zip_archives.members(reading, file, infos)
+        reading.each(partial(zip_archives.require_own_name, file), infos)
         names = list(filter(_is_array, members))
         if members and not names:
             raise unsupported(path, "a zip archive that numpy.savez did not write", "It has no .npy file.")

@@ -21,6 +21,9 @@ ZIP = b"PK\x03\x04"
 """What a member's header begins with, and so any archive that has a member."""
 MAX_PARSED_BYTES = 16 * MiB
 """The most that opening an archive inflates into memory."""
+_END, _END_BYTES = b"PK\x05\x06", 22  # The last record, which counts the members up to `_MANY`.
+_MANY = 0xFFFF
+_UTF8 = 0x800
 _BEST_RATIO = 1032  # Deflate cannot do better than this.
 _RESUME_BYTES = 4 * MiB
 _FEWEST_READ_BYTES = 1024
@@ -57,8 +60,21 @@ def directory(window: RangeStream) -> list[zipfile.ZipInfo]:
 
 
 def directory_of(file: OpenedFile) -> list[zipfile.ZipInfo]:
-    """The same for an archive that is a whole file."""
-    return directory(RangeStream(file, 0, file.size))
+    """The same for an archive that is a whole file, unless damage hides some of them from `zipfile`."""
+    with zipfile.ZipFile(RangeStream(file, 0, file.size)) as archive:
+        infos, end = archive.infolist(), file.size - len(archive.comment)
+    mark, count = struct.unpack("<4s6xH10x", file.read(end - _END_BYTES, _END_BYTES))
+    if mark == _END and count not in (len(infos), _MANY):
+        raise damaged(file.path, f"is damaged: it should list {count} files, and lists {len(infos)}.")
+    return [info for info in infos if info.file_size or not info.is_dir()]
+
+
+def require_own_name(file: OpenedFile, info: zipfile.ZipInfo) -> None:
+    """Compare a listed name with that in the member's header. No CRC covers either."""
+    flags, length = struct.unpack("<6xH18xH2x", file.read(info.header_offset, 30))
+    name = file.read(info.header_offset + 30, length).decode("utf-8" if flags & _UTF8 else "cp437")
+    if name != info.orig_filename:
+        raise damaged(file.path, f"is damaged: it lists {shown(name)} as {shown(info.orig_filename)}.")
 
 
 def names_if_any(reading: Reading, path: str) -> list[str]:
