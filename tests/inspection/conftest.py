@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -141,6 +142,11 @@ class Parsed(HTMLParser):
 def rows(view):
     """The rows of a tree's text, without their lines and padding."""
     return [" ".join(line.partition("─ ")[2].split()) for line in repr(view).splitlines() if "─ " in line]
+
+
+def facts(view):
+    """The names and values above the rows of a tree's text."""
+    return dict(re.findall(r"^  (\w[\w ]*?)  +(.*)$", repr(view), re.MULTILINE))
 
 
 def assert_is_text(view, name, has_all_texts=True):
