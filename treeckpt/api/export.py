@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from treeckpt.errors import MismatchError, SettingError, UnsupportedLeafError, l
 from treeckpt.formats.exports import safetensors, torch_zip, tutel
 from treeckpt.formats.exports.files import ExportFiles, ExportTarget, SlabReader
 from treeckpt.formats.exports.publish import publish, staging
+from treeckpt.formats.exports.upload import BucketExport
+from treeckpt.storage.object_store import ObjectStorage
 from treeckpt.layout.box import cover_fault
 from treeckpt.live.arrays import synchronize
 from treeckpt.live.capture import capture
@@ -33,6 +37,7 @@ from treeckpt.tree.paths import ByRank, build, entries, is_under, loaded_tree
 FORMATS = ("safetensors", "torch", "dcp", "tutel")
 FilesOf = Callable[[Any, Notes, Checkpoint | None], ExportFiles]
 """How the files of an export follow from a tree, its notes and the checkpoint that it is in."""
+TargetOf = Callable[[Path], ExportTarget]
 
 
 def export(
@@ -54,6 +59,7 @@ def export(
     pass `Options(solo=True)`.
 
     Args:
+        path: A local path, or an `s3://` or `gs://` URL.
         format: `"safetensors"` for a Hugging Face folder, or one file if `path` ends in `.safetensors`.
             `"torch"` for one file of `torch.save`. `"dcp"` for a folder of `torch.distributed.checkpoint`.
             `"tutel"` for rank files, in the folder `path`, or named by it if it has `{rank}` in it.
@@ -84,7 +90,7 @@ def export(
     def prepare() -> tuple[ExportTarget, FilesOf]:
         _require_source(source, at)
         _require_settings(format, max_shard_bytes, world_size, legacy)
-        return _format(format, local_path(path, options), max_shard_bytes, world_size, legacy)
+        return _format(format, partial(export_target, path, options), max_shard_bytes, world_size, legacy)
 
     run_export(source, at, prepare, format, (max_shard_bytes, world_size, legacy), overwrite, options)
 
@@ -102,11 +108,19 @@ def run_export(
     given, is_stored = source, isinstance(source, str | os.PathLike | Checkpoint)
     with contextlib.ExitStack() as stack, open_exchange(options, "export") as exchange:
         target, files_of = prepare()
-        name = source.path if isinstance(source, Checkpoint) else os.fspath(source) if is_stored else "a tree"
+        name = _name_of(source, options)
+        publishers: list[Callable[[ExportFiles, SlabReader], None]] = []
 
-        def begin(ranks: list[tuple[Any, ...]]) -> Path:
+        def begin(ranks: list[tuple[Any, ...]]) -> str:
+            """Refuse a target that is taken, and give a folder for the copy of a sharded tree."""
             same_everywhere(ranks, "what to export, where and how")
-            return stack.enter_context(staging(target, overwrite=overwrite))
+            if target.bucket is not None:
+                upload = BucketExport(target, target.bucket, overwrite=overwrite)
+                publishers.append(upload.publish)
+                return stack.enter_context(upload.scratch())
+            work = stack.enter_context(staging(target, overwrite=overwrite))
+            publishers.append(lambda files, stream: publish(target, files, work, stream))
+            return str(work)
 
         opened: list[tuple[Any, Source]] = []
 
@@ -124,19 +138,27 @@ def run_export(
             files = files_of(tree, part.notes, found if isinstance(found, Checkpoint) else None)
             stream = SlabReader(options, exchange.check)
             with progress("Exporting", files.nbytes, lambda: stream.done, options):
-                publish(target, files, work, stream)
+                publishers[0](files, stream)
             stack.close()  # Before any rank returns, and perhaps exports to this path again.
 
-        work = exchange.agree((name, at, str(target.path), format, settings), begin)
+        copy = exchange.agree((name, at, target.name, format, settings), begin) + "/tree"
         if exchange.size > 1 and not is_stored:
             earlier = background.finish()
-            with open_save(options, work / "tree") as run:
+            with open_save(options, copy) as run:
                 earlier.raise_unseen()
-                run.save(request_for(source, work / "tree", options, at=at))
-            source = work / "tree"
+                run.save(request_for(source, copy, options, at=at))
+            source = copy
         # Every rank captures the tree, since an object may communicate when it is asked for its state.
         examples = examples_in(capture(given, exchange.rank), at) if exchange.agree(None, needs_examples) else {}
         exchange.agree(None, write)
+
+
+def _name_of(source: Any, options: Options) -> str:
+    """What the ranks compare a source by. A URL's credentials are left out, and may differ between them."""
+    if isinstance(source, str | os.PathLike):
+        storage = storage_at(source, options)
+        return os.fspath(source) if storage.is_local else storage.path
+    return source.path if isinstance(source, Checkpoint) else "a tree"
 
 
 def _require_source(source: Any, at: str | None) -> None:
@@ -159,33 +181,42 @@ def _require_settings(format: str, max_shard_bytes: int | None, world_size: int 
 
 
 def _format(
-    format: str, path: Path, max_shard_bytes: int | None, world_size: int | None, legacy: bool
+    format: str, place: Callable[[TargetOf], ExportTarget], max_shard_bytes: int | None, world_size: int | None, legacy: bool
 ) -> tuple[ExportTarget, FilesOf]:
     """Where the export goes, and what its files are."""
     if format == "safetensors":
-        target = safetensors.target(path)
+        target = place(safetensors.target)
         if max_shard_bytes and not target.is_folder:
             raise SettingError("max_shard_bytes is for a folder, and the path is that of one file.")
         return target, lambda tree, _, found: safetensors.files(tree, target, found, max_shard_bytes)
     if format == "torch":
-        target = ExportTarget.file(path)
+        target = place(ExportTarget.file)
         return target, lambda tree, notes, _: torch_zip.files(tree, target, notes)
     if format == "dcp":
         from treeckpt.formats.exports import dcp  # Importing DCP takes a second.
 
-        return dcp.target(path), lambda tree, _, __: dcp.files(tree)
+        return place(dcp.target), lambda tree, _, __: dcp.files(tree)
     if world_size is None:
         raise SettingError("format='tutel' needs world_size, the number of ranks that will load the files.")
-    target = tutel.target(path)
+    target = place(tutel.target)
     return target, lambda tree, notes, found: tutel.files(tree, target, notes, found, world_size, legacy)
 
 
-def local_path(path: PathLike, options: Options) -> Path:
-    """The absolute path. A link at its end is not followed: a file of the Hugging Face cache is one."""
-    if not storage_at(path, options).is_local:
-        raise SettingError(f"{os.fspath(path)} is a URL, and exports are written to local paths. Upload afterwards.")
+def export_target(path: PathLike, options: Options, target_of: TargetOf) -> ExportTarget:
+    """The place of an export at a local path or in a bucket. `target_of` gets the absolute path within either."""
+    storage = storage_at(path, options)
+    if isinstance(storage, ObjectStorage):
+        scheme, _, bucket, *names = storage.path.split("/")
+        target = target_of(Path("/", *names))
+        if not (names or target.is_folder):
+            raise SettingError(f"{storage.path} is a bucket, and this export is a file. Add the file's name.")
+        return dataclasses.replace(target, bucket=ObjectStorage(f"{scheme}//{bucket}", options))
+    if not storage.is_local:
+        raise SettingError(f"{storage.path} is read-only. Exports are written to local paths, s3:// and gs://.")
+    # A link to a file is not followed: a file of the Hugging Face cache is one.
     given = Path(os.fsdecode(path)).expanduser()
-    return given.resolve() if given.name in ("", "..") else given.parent.resolve() / given.name
+    target = target_of(given.resolve() if given.name in ("", "..") else given.parent.resolve() / given.name)
+    return dataclasses.replace(target, path=target.path.resolve()) if target.is_folder else target
 
 
 def _readable(source: Source) -> Any:

@@ -1,6 +1,6 @@
-"""What botocore does for S3: it reads AWS's configuration, and it lists one level of a prefix.
+"""What botocore does for S3: it reads AWS's configuration, lists one level of a prefix, and signs URLs.
 
-TensorStore, which moves the bytes, does neither. botocore is imported only once an s3:// path is used.
+TensorStore does none of these. botocore is imported only once an s3:// path is used.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import re
+import threading
 import time
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -23,8 +24,10 @@ class S3Configuration:
     def __init__(self, bucket: str, settings: Mapping[str, Any]) -> None:
         from botocore.exceptions import BotoCoreError
 
-        self._bucket, self._settings = bucket, settings
+        self.bucket, self._settings = bucket, settings
+        self.has_conditions = settings.get("use_conditional_write") is not False
         self._clients: dict[float, Any] = {}
+        self._lock = threading.Lock()
         self.endpoint: str | None = None
         """The server, unless it is AWS's standard one."""
         self.spec: dict[str, Any] = {**settings, "driver": "s3", "bucket": bucket, "path": ""}
@@ -42,16 +45,13 @@ class S3Configuration:
         """
         from botocore.exceptions import BotoCoreError, ClientError, ConnectTimeoutError, ReadTimeoutError
 
-        source = self._settings.get("aws_credentials", {})
-        if "host_header" in self._settings or not isinstance(source, dict) or source.get("type") in ("imds", "ecs"):
+        if not self.suits_botocore:
             return None
-        request = {"Bucket": self._bucket, "Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
-        if self._settings.get("requester_pays"):
-            request["RequestPayer"] = "requester"
+        request = {"Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
         keys: list[str] = []
         try:
             while True:
-                page = self._list_page(request, seconds)
+                page = self.call("list_objects_v2", seconds, _LIST_TRIES, **request)
                 keys += [item["Key"] for item in page.get("Contents", [])]
                 keys += [item["Prefix"] for item in page.get("CommonPrefixes", [])]
                 if not page["IsTruncated"]:
@@ -63,27 +63,62 @@ class S3Configuration:
             return None
 
     def forget_credentials(self) -> None:
-        self._clients = {}
+        with self._lock:
+            self._clients = {}
 
-    def _list_page(self, request: dict[str, str], seconds: float) -> Any:
-        """botocore's own retries would also repeat a request that has used up its time."""
+    @property
+    def suits_botocore(self) -> bool:
+        """Whether botocore can reach the bucket. Some settings are for TensorStore only."""
+        source = self._settings.get("aws_credentials", {})
+        is_known = isinstance(source, dict) and source.get("type") not in ("imds", "ecs")
+        return is_known and "host_header" not in self._settings
+
+    def signed_url(self, key: str, seconds: float) -> str | None:
+        """A URL at which anyone can read an object for the next hour, if botocore can make one."""
+        from botocore.exceptions import BotoCoreError
+
+        with contextlib.suppress(BotoCoreError):
+            if self.suits_botocore:
+                return str(self._client(seconds).generate_presigned_url("get_object", self._with_bucket({"Key": key})))
+        return None
+
+    def call(self, operation: str, seconds: float, tries: int, **arguments: Any) -> Any:
+        """Send one of botocore's requests. Its own retries would also repeat a request that has used up its time."""
         from botocore.exceptions import ClientError, ConnectionClosedError
 
-        if (client := self._clients.get(seconds)) is None:
-            session = self._new_session()
-            is_anonymous = self._settings.get("aws_credentials", {}).get("type") == "anonymous"
-            signed = not is_anonymous and session.get_credentials() is not None
-            limits = {"connect_timeout": seconds, "read_timeout": seconds, "retries": {"total_max_attempts": 1}}
-            client = self._clients[seconds] = self._new_client(session, signed=signed, **limits)
-        for tried in range(_LIST_TRIES - 1):
+        send = functools.partial(getattr(self._client(seconds), operation), **self._with_bucket(arguments))
+        give_up = time.monotonic() + seconds
+        for tried in range(tries - 1):
             try:
                 with contextlib.suppress(ConnectionClosedError):
-                    return client.list_objects_v2(**request)
+                    return send()
             except ClientError as error:
                 if error.response["ResponseMetadata"]["HTTPStatusCode"] < 500:
                     raise
-            time.sleep(0.1 * 2**tried)
-        return client.list_objects_v2(**request)
+            if time.monotonic() + (pause := min(0.1 * 2**tried, 8)) > give_up:
+                break
+            time.sleep(pause)
+        return send()
+
+    def _with_bucket(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        payer = {"RequestPayer": "requester"} if self._settings.get("requester_pays") else {}
+        return {"Bucket": self.bucket, **payer, **arguments}
+
+    def _client(self, seconds: float) -> Any:
+        with self._lock:
+            if seconds not in self._clients:
+                session = self._new_session()
+                is_anonymous = self._settings.get("aws_credentials", {}).get("type") == "anonymous"
+                self._clients[seconds] = self._new_client(
+                    session,
+                    signed=not is_anonymous and session.get_credentials() is not None,
+                    connect_timeout=seconds,
+                    read_timeout=seconds,
+                    retries={"total_max_attempts": 1},
+                    max_pool_connections=32,
+                    request_checksum_calculation="when_required",  # Many other servers refuse AWS's newer checksums.
+                )
+            return self._clients[seconds]
 
     def _new_session(self) -> Any:
         from botocore.session import Session
@@ -120,7 +155,7 @@ class S3Configuration:
             return  # TensorStore finds the bucket's region, which need not be the caller's.
         self.endpoint = endpoint.rstrip("/")
         # This address has the bucket in its host or in its path, as the addressing style says.
-        address = client.generate_presigned_url("head_bucket", {"Bucket": self._bucket})
+        address = client.generate_presigned_url("head_bucket", {"Bucket": self.bucket})
         self.spec |= {"bucket": "", "endpoint": address.rstrip("/"), "aws_region": client.meta.region_name}
         # TensorStore would first send a HEAD with an empty If-Match, which SeaweedFS answers as a conflict.
         self.spec.setdefault("use_conditional_write", True)

@@ -1,4 +1,4 @@
-"""Lists one level of a prefix on Google Cloud Storage, which TensorStore cannot do."""
+"""What TensorStore cannot do on Google Cloud Storage: list one level of a prefix, and tell the size of an object."""
 
 from __future__ import annotations
 
@@ -8,17 +8,18 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-_SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
+_SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
 _CONNECT_SECONDS = 5.0
 _PASSING_ERRORS = (429, 500, 502, 503, 504)
 
 
-class GcsListing:
+class GcsClient:
     """Asks the JSON API, with the credentials that google-auth finds. Without that package it asks anonymously."""
 
     def __init__(self, bucket: str) -> None:
         server = os.environ.get("TENSORSTORE_GCS_HTTP_URL", "https://storage.googleapis.com")
-        self._url = f"{server}/storage/v1/b/{quote(bucket, safe='')}/o"
+        objects = f"storage/v1/b/{quote(bucket, safe='')}/o"
+        self.bucket, self.url, self.upload_url = bucket, f"{server}/{objects}", f"{server}/upload/{objects}"
 
     def list(self, prefix: str, seconds: float, *, deep: bool) -> list[str] | None:
         """The keys with a prefix. Unless `deep`, one name stands for each folder. Each page gets `seconds`.
@@ -29,33 +30,39 @@ class GcsListing:
         if not deep:
             query["delimiter"] = "/"
         keys: list[str] = []
-        while (page := self._page(query, seconds)) is not None:
+        while (page := self._get(self.url, query, seconds)) is not None:
             keys += [item["name"] for item in page.get("items", [])] + page.get("prefixes", [])
             if "nextPageToken" not in page:
                 return keys
             query["pageToken"] = page["nextPageToken"]
         return None
 
-    def _page(self, query: dict[str, str], seconds: float) -> Any:
+    def size(self, key: str, seconds: float) -> int | None:
+        """The bytes in an object, or `None` if the server cannot be asked like this."""
+        found = self._get(f"{self.url}/{quote(key, safe='')}", {"alt": "json", "fields": "size"}, seconds)
+        return None if found is None else int(found["size"])
+
+    def _get(self, url: str, query: dict[str, str], seconds: float) -> Any:
         import urllib3
 
         try:
             limits = urllib3.Timeout(connect=min(seconds, _CONNECT_SECONDS), read=seconds)
-            reply = self._http.request("GET", self._url, fields=query, headers=self._headers(), timeout=limits)
+            reply = self._http.request("GET", url, fields=query, headers=self.authorization(), timeout=limits)
         except urllib3.exceptions.ReadTimeoutError:
             raise TimeoutError(f"there was no answer in {seconds:g} s") from None
         except urllib3.exceptions.HTTPError:
             return None
         return json.loads(reply.data) if reply.status == 200 else None
 
-    def _headers(self) -> dict[str, str]:
+    def authorization(self) -> dict[str, str]:
+        """The headers that carry the credentials, if there are any."""
         headers: dict[str, str] = {}
         if self._credentials is not None:
             from google.auth.exceptions import GoogleAuthError
             from google.auth.transport.urllib3 import Request
 
             try:
-                self._credentials.before_request(Request(self._http), "GET", self._url, headers)
+                self._credentials.before_request(Request(self._http), "GET", self.url, headers)
             except GoogleAuthError:
                 return {}
         return headers
@@ -68,7 +75,7 @@ class GcsListing:
         import urllib3
 
         retries = urllib3.Retry(4, connect=0, read=False, backoff_factor=0.1, status_forcelist=_PASSING_ERRORS)
-        url = urlsplit(self._url)
+        url = urlsplit(self.url)
         proxy = None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
         return urllib3.ProxyManager(proxy, retries=retries) if proxy else urllib3.PoolManager(retries=retries)
 

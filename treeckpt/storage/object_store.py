@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import json
 import re
 import threading
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import tensorstore as ts
 
 from treeckpt.errors import CheckpointError, shown
 from treeckpt.options import Options
 from treeckpt.storage.aws import S3Configuration, configuration_state, files_written
-from treeckpt.storage.base import REQUEST_SECONDS, FileStatus, Storage, StorageError, claim_tensorstore, wait
-from treeckpt.storage.gcs import GcsListing
+from treeckpt.storage.base import REQUEST_SECONDS, FileStatus, MissingFileError, ReadInto, Storage, StorageError, claim_tensorstore, wait
+from treeckpt.storage.gcs import GcsClient
 from treeckpt.storage.urls import without_credentials
+from treeckpt.storage.uploads import Upload
+
+if TYPE_CHECKING:
+    from treeckpt.storage.web_file import WebFile
 
 _SIZE_LIMIT = 1 << 46  # No object store takes an object of this size.
 FIRST_CONTACT_SECONDS = 10.0
+_UNSIGNED_SECONDS = 10.0
 # TensorStore's own default retries for a quarter of an hour, which looks like a hang. Two minutes outlast the
 # 503s with which S3 answers a burst on a new prefix.
 _PATIENT = {"max_retries": 20, "initial_delay": "250ms", "max_delay": "8s"}
@@ -56,9 +63,20 @@ class ObjectStorage(Storage):
             raise StorageError(f"Could not use the AWS configuration for {self.path}: {error}") from error
 
     def stat(self, key: str) -> FileStatus | None:
-        head = self._get(key, 0, 0) if key or self._prefix else None
-        if head is None or head.state != "value":
-            return FileStatus("folder") if self.list(key) else None
+        status = self._file_status(key) if key or self._prefix else None
+        return status or (FileStatus("folder") if self.list(key) else None)
+
+    def _file_status(self, key: str) -> FileStatus | None:
+        with self._directly(key) as file:
+            if file is not None and ((status := file.status()) is None or _tag_of(status.version)):
+                return status
+        head = self._get(key, 0, 0)
+        if head.state != "value":
+            return None
+        if self._bucket.gcs is not None:
+            with self.naming("read", key):
+                if (size := self._bucket.gcs.size(self._object(key), self.deadline)) is not None:
+                    return FileStatus("file", size, head.stamp.generation)
         # TensorStore reports no sizes. S3 names the size when it refuses a range, and elsewhere a search finds it.
         try:
             self._get(key, _SIZE_LIMIT, _SIZE_LIMIT + 1)
@@ -80,13 +98,69 @@ class ObjectStorage(Storage):
         return sorted(names if deep else {name.partition("/")[0] for name in names} - {""})
 
     def read(self, key: str, start: int = 0, stop: int | None = None, version: Hashable = None) -> bytes | None:
+        if _tag_of(version) and stop is not None:
+            out = memoryview(bytearray(stop - start))
+            with self._directly(key) as file:
+                try:
+                    if file is not None:
+                        return out[: file.read_into(out, start, version)].tobytes()
+                except MissingFileError:
+                    return None
+        return self._read_by_tensorstore(key, start, stop, version)
+
+    @contextlib.contextmanager
+    def opened(self, key: str, version: Hashable = None) -> Iterator[ReadInto]:
+        def read_into(out: memoryview, start: int) -> bool:
+            if _tag_of(version):
+                with self._directly(key) as file:
+                    if file is not None:
+                        return file.read_into(out, start, version) == len(out)
+            return by_copying(out, start)
+
+        with super().opened(key, version) as by_copying:
+            yield read_into
+
+    def upload(self, key: str, *, replace: bool) -> Upload:
+        """Begin an object that may be larger than memory. Only with `replace` can it take the place of another."""
+        from treeckpt.storage.aws_uploads import S3Upload
+        from treeckpt.storage.gcs_uploads import GcsUpload
+
+        if self._bucket.gcs is not None:
+            return GcsUpload(self._bucket.gcs, self._object(key), self.name(key), self.deadline, replace=replace)
+        return S3Upload(self._s3_for_uploads(), self._object(key), self.name(key), self.options, replace=replace)
+
+    def copy(self, source: str, key: str) -> bool:
+        """Have the server copy an object, unless there is one at `key`."""
+        from treeckpt.storage import aws_uploads, gcs_uploads
+
+        names = self._object(key), self.name(key)
+        if self._bucket.gcs is not None:
+            return gcs_uploads.copy(self._bucket.gcs, self._object(source), *names, self.deadline)
+        if (status := self._file_status(source)) is None:
+            raise MissingFileError(f"{self.name(source)} is missing.")
+        upload = aws_uploads.S3Upload(self._s3_for_uploads(), *names, self.options, replace=False)
+        upload.copy(self._object(source), status.size)
+        if not (is_copied := upload.complete()):
+            upload.abort()
+        return is_copied
+
+    def abort_uploads(self, is_ours: Callable[[str], object]) -> None:
+        """Free the unfinished uploads whose keys are ours. Google Cloud Storage does that itself, after a week."""
+        from treeckpt.storage.aws_uploads import abort_uploads
+
+        if self._bucket.gcs is None:
+            abort_uploads(self._s3_for_uploads(), self._prefix, is_ours, self.deadline)
+
+    def _read_by_tensorstore(self, key: str, start: int, stop: int | None, version: Hashable) -> bytes | None:
         try:
             result = self._get(key, start, stop)
         except StorageError as error:
             if str(error.__cause__).startswith("OUT_OF_RANGE"):
                 return b""
             raise
-        return result.value if result.state == "value" and version in (None, result.stamp.generation) else None
+        generation, tag = result.stamp.generation, _tag_of(version)
+        is_wanted = tag.encode() in generation if tag else version in (None, generation)
+        return result.value if result.state == "value" and is_wanted else None
 
     def exists(self, key: str) -> bool:
         return self.read(key, 0, 0) is not None
@@ -129,8 +203,35 @@ class ObjectStorage(Storage):
         return self._bucket.store(f"{self._prefix}treeckpt.probe", self.deadline)
 
     def _get(self, key: str, start: int = 0, stop: int | None = None) -> ts.KvStore.ReadResult:
-        name = (self._prefix + key).rstrip("/")
-        return self.call("read", key, lambda: self._root().read(name, byte_range=slice(start, stop)))
+        return self.call("read", key, lambda: self._root().read(self._object(key), byte_range=slice(start, stop)))
+
+    def _object(self, key: str) -> str:
+        return (self._prefix + key).rstrip("/")
+
+    @contextlib.contextmanager
+    def _directly(self, key: str) -> Iterator[WebFile | None]:
+        """An object of S3 at a signed URL, whose replies give its size and go straight into the caller's memory.
+
+        It gets one try. A failure ends the block quietly, and the caller goes on with TensorStore, which has the
+        retries, more ways to reach a bucket, and the server's reasons.
+        """
+        claim_tensorstore(self.path)
+        with self.naming("read", key):
+            self._root()
+        began = time.monotonic()
+        try:
+            yield self._bucket.signed_file(self._object(key), self.name(key), self.deadline)
+        except MissingFileError:
+            raise
+        except StorageError:
+            if time.monotonic() - began >= self.deadline:
+                raise
+            self._bucket.pause_signing()
+
+    def _s3_for_uploads(self) -> S3Configuration:
+        if self._bucket.s3 is None or not self._bucket.s3.suits_botocore:
+            raise StorageError(f"An export to {self.path} needs botocore, which cannot use these storage settings.")
+        return self._bucket.s3
 
     def _generation(self, key: str) -> bytes:
         return self._get(key).stamp.generation
@@ -150,24 +251,25 @@ class Bucket:
     """
 
     def __init__(self, scheme: str, name: str, settings: dict[str, Any]) -> None:
-        self._s3 = S3Configuration(name, settings) if scheme == "s3" else None
-        self._lister = self._s3 or GcsListing(name)
-        self.endpoint = self._s3.endpoint if self._s3 else None
-        self._spec = self._s3.spec if self._s3 else {**settings, "driver": "gcs", "bucket": name, "path": ""}
+        self.s3 = S3Configuration(name, settings) if scheme == "s3" else None
+        self.gcs = None if self.s3 else GcsClient(name)
+        self.endpoint = self.s3.endpoint if self.s3 else None
+        self._spec = self.s3.spec if self.s3 else {**settings, "driver": "gcs", "bucket": name, "path": ""}
         self._context: ts.Context | None = None
         self._lock = threading.Lock()
         self._store: ts.KvStore | None = None
         self._failure: Exception | None = None
         self._keys_written: Hashable = None
+        self._unsigned_until = 0.0
 
     def store(self, probe: str, seconds: float) -> ts.KvStore:
         """The bucket's store, once it has answered a read of the key `probe`, which need not exist."""
         earlier = self._failure
         with self._lock:
             # Temporary keys are renewed in their file during a long run, and a context keeps what it has read.
-            if self._s3 and (written := files_written()) != self._keys_written:
+            if self.s3 and (written := files_written()) != self._keys_written:
                 self._context, self._store, self._keys_written = None, None, written
-                self._s3.forget_credentials()
+                self.s3.forget_credentials()
             if self._store is None:
                 if self._failure is not None and self._failure is not earlier:
                     raise self._failure  # Threads that queued behind a failed try do not each try in turn.
@@ -181,7 +283,20 @@ class Bucket:
 
     def list(self, prefix: str, seconds: float, *, deep: bool) -> list[str] | None:
         """The keys with a prefix, and unless `deep` one name for each folder, if the store's own client can tell."""
-        return self._lister.list(prefix, seconds, deep=deep)
+        client = self.s3 or self.gcs
+        assert client is not None
+        return client.list(prefix, seconds, deep=deep)
+
+    def signed_file(self, key: str, name: str, seconds: float) -> WebFile | None:
+        """An object at a signed URL, if there can be one. It is signed again each minute, since keys expire."""
+        now = time.monotonic()
+        if self.s3 is None or now < self._unsigned_until:
+            return None
+        return _signed_file(self.s3, key, name, seconds, int(now // 60))
+
+    def pause_signing(self) -> None:
+        """After a failure, which the next requests would probably meet too."""
+        self._unsigned_until = time.monotonic() + _UNSIGNED_SECONDS
 
     def doubt(self) -> None:
         """After a failure, so that cleaning up does not wait as long again."""
@@ -191,6 +306,20 @@ class Bucket:
         spec = {f"{self._spec['driver']}_request_retries": retries, **self._spec}
         self._context = self._context or ts.Context()  # So that credentials are looked up once.
         return wait(ts.KvStore.open(spec, context=self._context), FIRST_CONTACT_SECONDS)
+
+
+@functools.lru_cache(maxsize=256)
+def _signed_file(s3: S3Configuration, key: str, name: str, seconds: float, minute: int) -> WebFile | None:
+    from treeckpt.storage.web_file import WebFile  # The HTTP client would add to the start of every command.
+
+    url = s3.signed_url(key, seconds)
+    return None if url is None else WebFile(name, url, {}, seconds, tries=1)
+
+
+def _tag_of(version: Hashable) -> str | None:
+    """The ETag in a version that came from a signed URL. TensorStore's generation holds it too."""
+    tag: str | None = getattr(version, "tag", None)
+    return tag if tag and tag.startswith('"') else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -51,7 +51,7 @@ def retrying(action: str, attempt: Callable[[], T], seconds: float, tries: int =
     """
     paused = 0.0
     for tried in range(tries):
-        pause = 0.1 * 2**tried
+        pause = min(0.1 * 2**tried, 8)
         try:
             return attempt()
         except PassingError as error:
@@ -61,7 +61,7 @@ def retrying(action: str, attempt: Callable[[], T], seconds: float, tries: int =
             break
         except (urllib3.exceptions.NewConnectionError, urllib3.exceptions.ProxyError) as error:
             cause = f"there is no connection to the server or its proxy ({_system_cause(error)})"
-            if tried:  # The name is probably wrong.
+            if tried >= tries // 2:  # The name is probably wrong.
                 break
         except (urllib3.exceptions.TimeoutError, TimeoutError) as error:
             is_connecting = isinstance(error, urllib3.exceptions.ConnectTimeoutError)

@@ -29,7 +29,7 @@ _Keys = tuple[str | int, ...]
 
 
 def target(path: Path) -> ExportTarget:
-    return ExportTarget(path.resolve(), True, r"\.metadata|__\d+_\d+(\.[0-9a-f]{8})?\.distcp", (_METADATA,))
+    return ExportTarget(path, True, r"\.metadata|__\d+_\d+(\.[0-9a-f]{8})?\.distcp", (_METADATA,))
 
 
 def files(tree: Any) -> ExportFiles:

@@ -16,6 +16,7 @@ from treeckpt.errors import CheckpointExistsError, listed
 from treeckpt.layout.box import Box
 from treeckpt.layout.chunks import fit
 from treeckpt.options import Options
+from treeckpt.storage.object_store import ObjectStorage
 from treeckpt.store.manifest import MANIFEST
 from treeckpt.tree.bits import Bits, empty_bits
 from treeckpt.tree.leaf import LazyArray, fill_tasks
@@ -82,6 +83,7 @@ class ExportTarget:
         weights: A regular expression for the files in the folder that an export replaces.
         entries: Those among them from which a reader starts.
         beside_checkpoint: Whether the folder may hold a native checkpoint too, as that of a `TreeTrainer` does.
+        bucket: The top of an object store, if `path` is a name within that and not a local path.
     """
 
     path: Path
@@ -89,6 +91,7 @@ class ExportTarget:
     weights: str
     entries: tuple[str, ...] = ()
     beside_checkpoint: bool = False
+    bucket: ObjectStorage | None = None
 
     @staticmethod
     def file(path: Path) -> ExportTarget:
@@ -98,10 +101,18 @@ class ExportTarget:
     def folder(self) -> Path:
         return self.path if self.is_folder else self.path.parent
 
+    @property
+    def name(self) -> str:
+        """The full path or URL."""
+        return self.bucket.name(str(self.path).strip("/")) if self.bucket else str(self.path)
+
+    def replaced_among(self, names: Iterable[str]) -> list[str]:
+        """Those of the folder's names that are of an earlier export, entries first."""
+        return sorted((n for n in sorted(names) if re.fullmatch(self.weights, n)), key=lambda n: n not in self.entries)
+
     def present(self) -> list[str]:
-        """The files of an earlier export, entries first."""
-        names = sorted(os.listdir(self.folder)) if self.folder.is_dir() else []
-        return sorted((n for n in names if re.fullmatch(self.weights, n)), key=lambda n: n not in self.entries)
+        """The files of an earlier export in a local folder."""
+        return self.replaced_among(os.listdir(self.folder) if self.folder.is_dir() else [])
 
     def require_room(self, overwrite: bool) -> None:
         path = self.path

@@ -25,7 +25,7 @@ def target(path: Path) -> ExportTarget:
     if path.suffix == ".safetensors":
         return ExportTarget.file(path)
     shard = r"model(\.safetensors)?-\d+-of-\d+(\.[0-9a-f]{8})?\.safetensors"
-    return ExportTarget(path.resolve(), True, rf"model\.safetensors(\.index\.json)?|{shard}", (SINGLE, INDEX))
+    return ExportTarget(path, True, rf"model\.safetensors(\.index\.json)?|{shard}", (SINGLE, INDEX))
 
 
 def files(tree: Any, target: ExportTarget, source: Checkpoint | None, max_shard_bytes: int | None) -> ExportFiles:

@@ -30,7 +30,7 @@ def target(path: Path) -> ExportTarget:
         raise SettingError(f"{path} has {{rank}} in the name of a folder. It belongs in the file's name.")
     is_folder = "{rank}" not in path.name
     parts = re.split(r"\{rank\}|\{size\}", _FILE if is_folder else path.name)
-    return ExportTarget(path.resolve() if is_folder else path, is_folder, r"\d+".join(map(re.escape, parts)))
+    return ExportTarget(path, is_folder, r"\d+".join(map(re.escape, parts)))
 
 
 def files(
