@@ -18,7 +18,6 @@ from treeckpt.formats.exports import safetensors, torch_zip, tutel
 from treeckpt.formats.exports.files import ExportFiles, ExportTarget, SlabReader
 from treeckpt.formats.exports.publish import publish, staging
 from treeckpt.formats.exports.upload import BucketExport
-from treeckpt.storage.object_store import ObjectStorage
 from treeckpt.layout.box import cover_fault
 from treeckpt.live.arrays import synchronize
 from treeckpt.live.capture import capture
@@ -29,6 +28,7 @@ from treeckpt.restoring.source import Source, source_of
 from treeckpt.saving import background
 from treeckpt.saving.pipeline import open_save, request_for
 from treeckpt.storage import PathLike, storage_at
+from treeckpt.storage.object_store import ObjectStorage
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import Notes, module_metadata
@@ -181,7 +181,11 @@ def _require_settings(format: str, max_shard_bytes: int | None, world_size: int 
 
 
 def _format(
-    format: str, place: Callable[[TargetOf], ExportTarget], max_shard_bytes: int | None, world_size: int | None, legacy: bool
+    format: str,
+    place: Callable[[TargetOf], ExportTarget],
+    max_shard_bytes: int | None,
+    world_size: int | None,
+    legacy: bool,
 ) -> tuple[ExportTarget, FilesOf]:
     """Where the export goes, and what its files are."""
     if format == "safetensors":

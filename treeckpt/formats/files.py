@@ -70,7 +70,7 @@ class Reading:
         """What is at a path. Most are only guesses, so a name that a filesystem refuses counts as absent.
 
         A server's failure is an error, since a file that is passed over could change the tree. Over HTTP, where a
-        folder does not show, the path that is being opened counts as one unless it is a file.
+        folder need not show and a web page proves nothing, only the path that is being opened can count as one.
         """
         if self.storage.is_local:
             with contextlib.suppress(StorageError, ValueError):
@@ -80,23 +80,21 @@ class Reading:
         status = self.findings.status(path)
         if status is None:
             status = self.findings.statuses.setdefault(path, self._remote_status(path))
-        is_unseen_folder = status.kind is None and path == self.storage.path and not self.storage.can_list
-        return FileStatus("folder") if is_unseen_folder else status
+        if self.storage.can_list or status.kind == "file":
+            return status
+        return FileStatus("folder" if path == self.storage.path else None)
 
     def _remote_status(self, path: str) -> FileStatus:
         try:
-            return self.storage.at(path).stat("") or FileStatus(None)
+            storage = self.storage.at(path)
+        except CheckpointError:  # No file of this storage can have such a name.
+            return FileStatus(None)
+        try:
+            return storage.stat("") or FileStatus(None)
         except AccessDeniedError as error:
-            if self.storage.can_list or not error.may_be_absent:
+            if storage.can_list or not error.may_be_absent:
                 raise
-        except StorageError as error:
-            if not isinstance(error, MissingFileError):
-                raise
-        except CheckpointNotFoundError:
-            raise
-        except CheckpointError:  # No object can have this name.
-            pass
-        return FileStatus(None)
+            return FileStatus(None)
 
     def kind(self, path: str) -> str | None:
         return self.status(path).kind

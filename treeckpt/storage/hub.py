@@ -15,7 +15,14 @@ from urllib.parse import quote, unquote
 
 from treeckpt.errors import CheckpointError, CheckpointNotFoundError, shown, warn
 from treeckpt.options import Options
-from treeckpt.storage.base import REQUEST_SECONDS, FileStatus, MissingFileError, Storage, StorageError
+from treeckpt.storage.base import (
+    REQUEST_SECONDS,
+    AccessDeniedError,
+    FileStatus,
+    MissingFileError,
+    Storage,
+    StorageError,
+)
 from treeckpt.storage.local import LocalStorage
 from treeckpt.storage.requests import PASSING_STATUSES, PassingError, RequestError, basic_authorization, retrying
 from treeckpt.storage.urls import scrubbed, without_credentials
@@ -104,7 +111,10 @@ class HubStorage(WebStorage):
         if name not in commit.names:
             return FileStatus("folder") if not name or self.list(key) else None
         cached = self._cached(name)
-        status = cached.stat("") if cached else super().stat(key)
+        try:
+            status = cached.stat("") if cached else super().stat(key)
+        except AccessDeniedError as error:
+            raise StorageError(f"{error} {_LOG_IN}") from None
         if status is None:
             raise StorageError(f"Could not read {shown(self.name(key))}: the Hub lists the file, and does not send it.")
         return status._replace(version=(commit.hash, status.size))
@@ -138,9 +148,7 @@ class HubStorage(WebStorage):
         return super()._file(key)
 
     def _url(self, name: str) -> str:
-        hub, repository = _library(), self._repository
-        settings = {"revision": self.pinned().hash, "endpoint": hub.constants.ENDPOINT}
-        return str(hub.hf_hub_url(repository.id, self._in_repository(name), **settings))
+        return str(_library().hf_hub_url(self._repository.id, self._in_repository(name), revision=self.pinned().hash))
 
     def _in_repository(self, path: str) -> str:
         return path.removeprefix(self._server).lstrip("/")

@@ -17,10 +17,19 @@ import tensorstore as ts
 from treeckpt.errors import CheckpointError, shown
 from treeckpt.options import Options
 from treeckpt.storage.aws import S3Configuration, configuration_state, files_written
-from treeckpt.storage.base import REQUEST_SECONDS, FileStatus, MissingFileError, ReadInto, Storage, StorageError, claim_tensorstore, wait
+from treeckpt.storage.base import (
+    REQUEST_SECONDS,
+    FileStatus,
+    MissingFileError,
+    ReadInto,
+    Storage,
+    StorageError,
+    claim_tensorstore,
+    wait,
+)
 from treeckpt.storage.gcs import GcsClient
-from treeckpt.storage.urls import without_credentials
 from treeckpt.storage.uploads import Upload
+from treeckpt.storage.urls import without_credentials
 
 if TYPE_CHECKING:
     from treeckpt.storage.web_file import WebFile

@@ -25,6 +25,7 @@ Reply = Any
 
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 TRIES = 6
+FIRST_PAUSE_SECONDS = 0.1
 _CONNECT_SECONDS = 10.0
 _CONNECTIONS = 64
 _MOST_REDIRECTS = 10
@@ -51,7 +52,7 @@ def retrying(action: str, attempt: Callable[[], T], seconds: float, tries: int =
     """
     paused = 0.0
     for tried in range(tries):
-        pause = min(0.1 * 2**tried, 8)
+        pause = min(FIRST_PAUSE_SECONDS * 2**tried, 8)
         try:
             return attempt()
         except PassingError as error:

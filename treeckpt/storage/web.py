@@ -50,7 +50,7 @@ class WebStorage(Storage):
 
     def at(self, path: str) -> WebStorage:
         if not f"{path}/".startswith(f"{self._server}/"):
-            raise MissingFileError(f"{shown(path)} is outside {self._server}.")
+            raise StorageError(f"{shown(path)} is outside {self._server}.")
         other = copy.copy(self)
         other.path = path
         return other
@@ -73,7 +73,7 @@ class WebStorage(Storage):
 
     def absence_advice(self) -> str:
         return (
-            " HTTP cannot list a folder, so only the usual names of files were tried. Pass the URL of the file, of the "
+            " HTTP cannot list a folder, so only the usual names of files were tried. Pass the URL of the file itself, of the "
             "index or of one step, or a pattern such as {rank}-of-8.ckpt."
         )
 
