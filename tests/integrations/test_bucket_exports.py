@@ -2,12 +2,10 @@
 
 import io
 import json
-import os
 import tracemalloc
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load
 from torch.distributed.device_mesh import init_device_mesh

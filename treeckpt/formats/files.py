@@ -18,7 +18,6 @@ from typing import Any, TypeVar
 from treeckpt.errors import (
     CheckpointChangedError,
     CheckpointError,
-    CheckpointNotFoundError,
     CorruptCheckpointError,
     shown,
 )

@@ -31,6 +31,8 @@ LOG_HISTORY = "log_history"
 
 _FSDP_MODEL = "pytorch_model_fsdp"
 _FSDP_RANK_FILE = re.compile(rf"({_FSDP_MODEL}|optimizer)(_\d+)?_rank\d+\.bin|rank\d+-of-\d+-optimizer\.pt")
+_FIRST_RANK_FILES = f"{_FSDP_MODEL}_rank0.bin", "optimizer_rank0.bin"
+_GUESSED = 8  # How far numbered files are looked for where a folder cannot be listed.
 # What each tool calls the states of Python's, NumPy's and torch's generators, and that of a device.
 _TRAINER_GENERATORS = "python", "numpy", "cpu", "{}"
 _ACCELERATE_GENERATORS = "random_state", "numpy_random_seed", "torch_manual_seed", "torch_{}_manual_seed"
@@ -133,7 +135,13 @@ class _StateFolder:
         return Checkpoint(self._path, format, self.tree, world_size=self._world_size, _notes=merged(self._notes))
 
     def has(self, name: str) -> bool:
-        return self._reading.kind(f"{self._path}/{name}") is not None
+        """Whether there is such a file or folder. Over HTTP, a folder shows only by the files that are known of it."""
+        reading, path = self._reading, f"{self._path}/{name}"
+        return reading.kind(path) is not None or (
+            name.startswith((_FSDP_MODEL, "optimizer_"))
+            and "." not in name
+            and reading.kind(f"{path}/.metadata") == "file"
+        )
 
     def has_model(self) -> bool:
         others = f"{_FSDP_MODEL}.bin", f"{_FSDP_MODEL}_0", f"{_FSDP_MODEL}_rank0.bin", "latest"
@@ -149,7 +157,7 @@ class _StateFolder:
     def add_model(self, position: int) -> bool:
         """What FSDP or DeepSpeed saved comes before a copy for `from_pretrained`, as it has the optimizer's names."""
         reading, path, key = self._reading, self._path, numbered("model", position)
-        if split := next(filter(_FSDP_RANK_FILE.fullmatch, reading.names_in(path)), None):
+        if split := next(filter(_FSDP_RANK_FILE.fullmatch, reading.names_in(path, _FIRST_RANK_FILES)), None):
             advice = "Resume from it, and save with FULL_STATE_DICT, or with SHARDED_STATE_DICT through DCP."
             raise unsupported(f"{path}/{split}", "one of FSDP's files for each rank", advice)
         if self._add_deepspeed(position):
@@ -178,7 +186,8 @@ class _StateFolder:
 
     def add_loaders(self) -> None:
         """Only some loaders leave a file, so their numbers have gaps."""
-        for name in self._reading.names_in(self._path):
+        guesses = (f"{numbered(kind, n)}.bin" for kind in ("sampler", "dl_state_dict") for n in range(_GUESSED))
+        for name in self._reading.names_in(self._path, guesses):
             if found := re.fullmatch(r"(sampler|dl_state_dict)(_\d+)?\.bin", name):
                 part = "sampler" if found[1] == "sampler" else "position"
                 self.tree.setdefault("dataloader" + (found[2] or ""), {})[part] = self._load(name)
@@ -187,7 +196,8 @@ class _StateFolder:
         """The files that a pattern gives for the ranks, of which none may be missing before the last."""
         names = list(itertools.takewhile(self.has, map(pattern.format, itertools.count())))
         any_rank = re.compile(re.escape(pattern).replace(r"\{\}", r"\d+"))
-        if set(filter(any_rank.fullmatch, self._reading.names_in(self._path))).difference(names):
+        later = map(pattern.format, range(len(names), len(names) + _GUESSED))
+        if set(filter(any_rank.fullmatch, self._reading.names_in(self._path, later))).difference(names):
             raise damaged(f"{self._path}/{pattern.format(len(names))}", "is missing, and a later rank's is there.")
         return names
 
@@ -214,7 +224,7 @@ class _StateFolder:
         return key in self.tree
 
     def _add_dcp(self, key: str, name: str, at: str) -> bool:
-        if self._reading.kind(f"{self._path}/{name}") == "folder":
+        if self.has(name) and self._reading.kind(f"{self._path}/{name}") != "file":
             self._reading.notes.clear()
             found = dcp.read(self._reading, f"{self._path}/{name}", True)
             if found is None or at not in found._stored:
@@ -225,7 +235,7 @@ class _StateFolder:
     def _add_deepspeed(self, position: int) -> bool:
         """Trainer leaves the name of DeepSpeed's folder in the file `latest`. Accelerate names it after the model."""
         tag = numbered("pytorch_model", position)
-        is_trainers = position == 0 and not self.has(tag)
+        is_trainers = position == 0 and not (self.has(tag) or zero.has_states(self._reading, f"{self._path}/{tag}"))
         self._reading.notes.clear()
         found = zero.read(self._reading, self._path if is_trainers else f"{self._path}/{tag}", False)
         for at, name in {"model": "model", "optimizer": "optimizer", "lr_scheduler": "scheduler"}.items():

@@ -69,10 +69,10 @@ class _ZeroSave(NamedTuple):
 
 def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
     folder = path
-    if not _has_states(reading, path):
+    if not has_states(reading, path):
         tag = _latest(reading, path)
         folder = f"{path}/{tag}"
-        if not (tag and _has_states(reading, folder)):
+        if not (tag and has_states(reading, folder)):
             return None
     save = _load(reading, folder)
     first = save.models.first
@@ -103,13 +103,13 @@ def refuse_lost_tag(reading: Reading, path: str) -> None:
     tags = []
     for name in reading.names_in(path)[: 1000 if reading.storage.is_local else 10]:
         with contextlib.suppress(StorageError):  # Someone else's folder, say. This is only for a hint.
-            if not tag and _has_states(reading, f"{path}/{name}"):
+            if not tag and has_states(reading, f"{path}/{name}"):
                 tags.append(name)
     if tags:
         raise CheckpointNotFoundError(f"{shown(path)} has no file `latest`. Open one of its tags: {listed(tags)}.")
 
 
-def _has_states(reading: Reading, folder: str) -> bool:
+def has_states(reading: Reading, folder: str) -> bool:
     names = reading.names_in(folder, _FIRST_FILES)
     return any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in names)
 

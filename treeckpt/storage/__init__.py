@@ -9,7 +9,7 @@ from treeckpt.options import Options
 from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError, PathLike, Storage, StorageError
 from treeckpt.storage.local import LocalStorage, accessing, fsync
 from treeckpt.storage.object_store import ObjectStorage
-from treeckpt.storage.urls import without_credentials
+from treeckpt.storage.urls import path_to_show
 
 __all__ = [
     "AccessDeniedError",
@@ -20,6 +20,7 @@ __all__ = [
     "StorageError",
     "accessing",
     "fsync",
+    "path_to_show",
     "storage_at",
 ]
 
@@ -54,13 +55,13 @@ def storage_at(path: PathLike, options: Options) -> Storage:
     text = os.fsdecode(path)
     url = re.match(r"\s*([A-Za-z][A-Za-z0-9+]*):(//?)", text)
     is_ours = url is not None and url[1].lower() in _BY_SCHEME
-    name = shown(without_credentials(text)) if url and (is_ours or url[2] == "//") else text
+    name = path_to_show(text)
     if not text or "\0" in text:
         raise CheckpointError("The path is empty." if not text else f"The path {name!r} holds a null character.")
     if url and is_ours and url[2] == "/":
-        raise CheckpointError(f"{name} has lost a slash, as a URL does in pathlib.Path. Pass the URL as a str.")
+        raise CheckpointError(f"{shown(name)} has lost a slash, as a URL does in pathlib.Path. Pass the URL as a str.")
     if url is None or url[2] == "/":
         return LocalStorage(text, options)
     if not is_ours:
-        raise CheckpointError(f"{name} is a URL, and the only ones supported are s3://, gs://, http(s):// and hf://.")
+        raise CheckpointError(f"{shown(name)} is a URL, and only s3://, gs://, http(s):// and hf:// are supported.")
     return _BY_SCHEME[url[1].lower()](text.lstrip(), options)

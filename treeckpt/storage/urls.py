@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import logging
+import os
 import re
 from collections.abc import Iterator
 
@@ -20,6 +21,12 @@ def without_credentials(url: str) -> str:
     if "?" in rest.rpartition("@")[0]:  # The `@` may be in the query, or the `?` in the password.
         return f"{scheme}..."
     return scheme + re.split(r"[?#]", rest.rpartition("@")[2])[0]
+
+
+def path_to_show(path: str | os.PathLike[str]) -> str:
+    """A local path as it is, or a URL without its credentials."""
+    text = os.fspath(path)
+    return without_credentials(text) if re.match(r"(?i)\s*([a-z][a-z0-9+]*://|(https?|hf|s3|gs):/)", text) else text
 
 
 def scrubbed(text: str) -> str:

@@ -73,8 +73,8 @@ class WebStorage(Storage):
 
     def absence_advice(self) -> str:
         return (
-            " HTTP cannot list a folder, so only the usual names of files were tried. Pass the URL of the file itself, of the "
-            "index or of one step, or a pattern such as {rank}-of-8.ckpt."
+            " HTTP cannot list a folder, so only the usual names of files were tried. Pass the URL of the file "
+            "itself, of the index or of one step, or a pattern such as {rank}-of-8.ckpt."
         )
 
     def list(self, folder: str = "", *, deep: bool = False) -> Sequence[str]:

@@ -13,6 +13,7 @@ from treeckpt.live.arrays import ARRAY_TYPES, lazy_leaves
 from treeckpt.live.capture import capture
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import rank_in
+from treeckpt.storage import path_to_show
 from treeckpt.tree.leaf import LazyArray, described
 from treeckpt.tree.notes import Notes, notes_moved, with_notes
 from treeckpt.tree.paths import LABEL, ByRank, Entry, OwnRank, Route, Step, build, entries, is_empty, path_of
@@ -31,7 +32,7 @@ class NotedLeaves(dict[str, Entry]):
 def leaves_of(tree: Any) -> NotedLeaves:
     """The entries of any tree. A tensor of parts, such as a sparse one, is one entry, so that it stays whole."""
     if isinstance(tree, str | os.PathLike):  # As a leaf it would come back as it is, and then be read untransformed.
-        raise SettingError(f"A transform takes a tree, not a path. Pass treeckpt.open({os.fspath(tree)!r}).")
+        raise SettingError(f"A transform takes a tree, not a path. Pass treeckpt.open({path_to_show(tree)!r}).")
     captured = capture(tree, OwnRank(rank_in(Options())))
     found = entries(captured.plain_tree())
     labelled = {route[:-1] for route, _ in found.values() if route and route[-1][1] == LABEL}

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from treeckpt.api.export import FilesOf, local_path, run_export
+from treeckpt.api.export import FilesOf, export_target, run_export
 from treeckpt.errors import CheckpointExistsError, MismatchError, SettingError, UnsupportedLeafError, listed, shown
 from treeckpt.formats.exports import safetensors
 from treeckpt.formats.exports.files import ExportFiles, ExportTarget
@@ -178,7 +178,12 @@ class HubExport:
 
         def run(source: Any, at: str | None, subfolder: str, files_of: Callable[[Arrays], ExportFiles]) -> None:
             def prepare() -> tuple[ExportTarget, FilesOf]:
-                target = self._target(local_path(path, options) / subfolder, beside_checkpoint)
+                target = export_target(path, options, lambda top: self._target(top / subfolder, beside_checkpoint))
+                if self._writes_base and storage_at(target.name, options).exists(ADAPTER_CONFIG):
+                    raise CheckpointExistsError(
+                        f"{target.name} holds an adapter, which from_pretrained would apply to the export. Choose "
+                        "another path."
+                    )
                 return target, lambda tree, _, __: files_of(_arrays_in(tree))
 
             settings = self._dtype, self._merges, self._max_shard_bytes
@@ -201,13 +206,7 @@ class HubExport:
         if folder.suffix == ".safetensors":
             raise SettingError(f"{folder} is the name of a file, and this export is a folder with a config.")
         if not self._writes_base:
-            return ExportTarget(
-                folder.resolve(), True, re.escape(ADAPTER_WEIGHTS), (ADAPTER_WEIGHTS,), beside_checkpoint
-            )
-        if (folder / ADAPTER_CONFIG).exists():
-            raise CheckpointExistsError(
-                f"{folder} holds an adapter, which from_pretrained would apply to the export. Choose another path."
-            )
+            return ExportTarget(folder, True, re.escape(ADAPTER_WEIGHTS), (ADAPTER_WEIGHTS,), beside_checkpoint)
         return dataclasses.replace(safetensors.target(folder), beside_checkpoint=beside_checkpoint)
 
     def _adapter_files(self, adapter: str) -> Callable[[Arrays], ExportFiles]:
