@@ -58,7 +58,9 @@ class WebFile:
     def __init__(self, name: str, url: str, headers: Mapping[str, str], seconds: float, tries: int = TRIES) -> None:
         self._name, self._url, self._headers, self._seconds, self._tries = name, url, headers, seconds, tries
         self._redirected: str | None = None
+        self._first_version: WebVersion | None = None
         self._head: tuple[WebVersion, bytes] | None = None
+        """The first bytes, which come with the answer to `status`. The next read usually wants them."""
         self._copy: tuple[WebVersion, str] | None = None
         self._copying = threading.Lock()
 
@@ -69,17 +71,19 @@ class WebFile:
         """
         try:
             try:
-                return self._retrying(self._probe)
+                version = self._retrying(self._probe)
             except _RangeIgnoredError:
                 version, _ = self._downloaded()
-                return FileStatus("file", version.size, version)
         except MissingFileError:
             return None
+        self._first_version = self._first_version or version
+        return FileStatus("file", version.size, version) if version else FileStatus("folder")
 
     def read_into(self, out: memoryview, start: int, version: Hashable = None) -> int:
         """Fill `out` as far as the file reaches, and return the count. Another `version` is a `MissingFileError`."""
-        if self._head and self._head[0] == version and start + len(out) <= len(self._head[1]):
-            out[:] = self._head[1][start : start + len(out)]
+        head, self._head = self._head, None
+        if head and head[0] == version and start + len(out) <= len(head[1]):
+            out[:] = head[1][start : start + len(out)]
             return len(out)
         done = 0
         with contextlib.suppress(_RangeIgnoredError):
@@ -96,26 +100,26 @@ class WebFile:
 
     def read_unchanged_into(self, out: memoryview, start: int, size: int | None) -> int:
         """Like `read_into`, for a caller that knows no version, but knows that the file is not meant to change."""
-        if self._head is None and self._copy is None:
+        if self._first_version is None:
             self.status()
-        first = self._head or self._copy
-        if first is None or size not in (None, first[0].size):
+        if self._first_version is None or size not in (None, self._first_version.size):
             raise self._missing()
-        return self.read_into(out, start, first[0])
+        return self.read_into(out, start, self._first_version)
 
-    def _probe(self) -> FileStatus:
+    def _probe(self) -> WebVersion | None:
+        """The version of the file, or `None` for a web page."""
         self._redirected = None
         with self._get(0, _HEAD_BYTES) as reply:
             is_html = reply.headers.get("Content-Type", "").startswith("text/html")
             if is_html and reply.status == 200 and reply.length_remaining is None:
-                return FileStatus("folder")
+                return None
             body = self._body(reply, 0)
             head = bytearray(min(body.stop, _HEAD_BYTES))
             del head[_receive(reply, memoryview(head)) :]
         if is_html and re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", head):
-            return FileStatus("folder")
+            return None
         self._head = body.version, bytes(head)
-        return FileStatus("file", body.version.size, body.version)
+        return body.version
 
     def _read_some(self, out: memoryview, start: int, version: Hashable) -> tuple[int, WebVersion]:
         """Read what one reply gives, which is nothing only at the end of the file."""

@@ -29,7 +29,7 @@ def step_numbers(storage: Storage) -> list[int]:
 
 def run_at(storage: Storage) -> StoredRun | None:
     """The run at a path, if that is no checkpoint itself and holds a committed step."""
-    if storage.exists(MANIFEST):
+    if not storage.can_list or storage.exists(MANIFEST):
         return None
     folders = {step: storage.child(str(step)) for step in step_numbers(storage)}
     is_run = any(folder.exists(MANIFEST) for folder in folders.values())
