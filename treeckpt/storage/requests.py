@@ -25,6 +25,7 @@ Reply = Any
 
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 TRIES = 6
+FIRST_PAUSE_SECONDS = 0.1
 _CONNECT_SECONDS = 10.0
 _CONNECTIONS = 64
 _MOST_REDIRECTS = 10
@@ -51,7 +52,7 @@ def retrying(action: str, attempt: Callable[[], T], seconds: float, tries: int =
     """
     paused = 0.0
     for tried in range(tries):
-        pause = 0.1 * 2**tried
+        pause = min(FIRST_PAUSE_SECONDS * 2**tried, 8)
         try:
             return attempt()
         except PassingError as error:
@@ -61,7 +62,7 @@ def retrying(action: str, attempt: Callable[[], T], seconds: float, tries: int =
             break
         except (urllib3.exceptions.NewConnectionError, urllib3.exceptions.ProxyError) as error:
             cause = f"there is no connection to the server or its proxy ({_system_cause(error)})"
-            if tried:  # The name is probably wrong.
+            if tried >= tries // 2:  # The name is probably wrong.
                 break
         except (urllib3.exceptions.TimeoutError, TimeoutError) as error:
             is_connecting = isinstance(error, urllib3.exceptions.ConnectTimeoutError)
