@@ -59,7 +59,7 @@ def tree(summary: TreeSummary) -> str:
 
 
 def leaf(array: LazyArray, path: str | None = None) -> str:
-    title = array_title([path] if path else (), described(array))
+    title = array_title([path] if path else array.paths, described(array))
     parts = [div(title, "tc-title"), markup.facts(leaf_facts(array))]
     boxes = written(array)
     if len(boxes) > 1:

@@ -85,7 +85,7 @@ def tree(summary: TreeSummary, *, most: float = 60, depth: float = math.inf) -> 
 
 def leaf(array: LazyArray, path: str | None = None) -> list[TextLine]:
     boxes = [TableRow((f"rank {rank}", str(box))) for box, rank in written(array)]
-    title = array_title([path] if path else (), described(array))
+    title = array_title([path] if path else array.paths, described(array))
     lines = [TextLine(title, "head"), *_facts(leaf_facts(array))]
     return lines + table(boxes) if len(boxes) > 1 else lines
 

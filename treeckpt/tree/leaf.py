@@ -91,6 +91,8 @@ class LazyArray:
     device: torch.device | None = None
     sharding: MeshSharding | tuple[Box, ...] | None = None
     by_rank: RankValues | None = None
+    paths: tuple[str, ...] = ()
+    """Its paths in the checkpoint that it is a leaf of, for its view. A tied array has several."""
     zarr_path: str | None = None
     """Where stock zarr readers find the array, or `None` if it is not a zarr array of its own."""
 

@@ -152,7 +152,7 @@ class _RunningSums:
             mean = complex(mean, float(self._imaginary / finite))
         inf = count - finite - self._nan
         norm = root(self._squares) if finite or not count else None
-        return Stats(described(array), count, low, high, mean, norm, self._nan, inf)
+        return Stats(described(array), count, low, high, mean, norm, self._nan, inf, _paths=array.paths)
 
 
 class _HistogramAndHeatMap:
