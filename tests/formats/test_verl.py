@@ -146,6 +146,10 @@ def test_what_opened_before_keeps_its_tree_and_names_the_format(actor):
         assert_same(dict(treeckpt.restore(None, treeckpt.open(path, format="verl"), at="model")), WEIGHTS)
 
 
+def test_one_rank_file_is_verified_by_itself(tmp_path):
+    assert treeckpt.verify(shutil.copy(ACTOR / name_of("model", 1), tmp_path)).ok
+
+
 def test_a_step_with_two_models_asks_for_one(tmp_path):
     for role in ("actor", "critic"):
         shutil.copytree(ACTOR, tmp_path / role)
@@ -202,6 +206,13 @@ def test_several_series_each_get_a_key_and_a_pattern_picks_one(tmp_path):
     for pattern in ("model_rank{rank}.pt", "node{rank}/weights.pt"):
         for format in (None, "verl"):
             assert_same(dict(treeckpt.restore(None, treeckpt.open(tmp_path / pattern, format=format))), WEIGHTS)
+
+
+def test_merged_weights_beside_the_files_keep_the_folder(tmp_path):
+    renamed(tmp_path, "model", "rank{}.pt")
+    save_file({"w": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert list(treeckpt.open(tmp_path)) == ["w"] and 'format="verl"' in repr(treeckpt.open(tmp_path))
+    assert list(treeckpt.open(tmp_path, format="verl")) == list(treeckpt.open(ACTOR)["model"])
 
 
 def test_numbered_files_without_dtensors_are_no_checkpoint(tmp_path):

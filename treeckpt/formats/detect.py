@@ -193,7 +193,7 @@ def audit(
         left_out = None
         if not problems:
             problems.append(str(error))
-    if left_out and format is None:
+    if left_out and format is None and reading.kind(path) != "file":
         with contextlib.suppress(CheckpointError):  # If that format refuses the layout, the tree is checked alone.
             return audit(given, storage, None, left_out.format)
     while checks := reading.checks:  # A check may add others.

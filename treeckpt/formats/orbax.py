@@ -53,10 +53,8 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
         advice = f"If you know that it is whole, give it its final name and an empty {_COMMITTED}."
         raise damaged(folder, f"is a save that Orbax has not finished. {advice}")
     with parsing(f"{folder}/{_STEP}", "the metadata of an Orbax checkpoint"):
-        handlers, nanoseconds = about.get("item_handlers"), about.get("commit_timestamp_nsecs")
-        time = (
-            datetime.datetime.fromtimestamp(nanoseconds / 1e9, datetime.UTC) if 0 < (nanoseconds or 0) < 2**63 else None
-        )
+        handlers, nanoseconds = about.get("item_handlers"), about.get("commit_timestamp_nsecs") or 0
+        time = datetime.datetime.fromtimestamp(nanoseconds / 1e9, datetime.UTC) if 0 < nanoseconds < 2**63 else None
         metadata = dict(about.get("custom_metadata") or {})
         if reading.kind(f"{folder}/{_TREE}") or isinstance(handlers, str):
             tree = _item(reading, folder, handlers if isinstance(handlers, str) else "")

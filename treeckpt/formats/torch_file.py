@@ -80,7 +80,8 @@ class _BoundedBuffer(io.BufferedReader):
 
 
 def _load_zip(reading: Reading, file: OpenedFile, window: RangeStream, special: Special | None) -> _Loaded:
-    infos = zip_archives.directory(window)
+    # Of two members with one name, the later is the one that was added to replace the other.
+    infos = list({info.filename: info for info in zip_archives.directory(window)}.values())
     names = {info.filename.partition("/")[2] for info in infos}
     if "constants.pkl" in names:
         raise unsupported(file.path, "a TorchScript archive", "It opens by itself, with the format 'torchscript'.")

@@ -132,7 +132,7 @@ def _merged(
     if has_master:
         names = itertools.chain(names, [master])
     trees = reading.each(lambda name: torch_file.load(reading, reading.file(name)), names)
-    if not (forced or has_master) and _are_dtensor_files(trees[0]):
+    if not (forced or has_master) and any(map(_has_dtensor_shards, (trees[0], trees[-1]))):
         return sharded_files.merged_checkpoint(reading, path, {"": sharded_files.RankFiles(name_of, size)}, {})
     if has_master:
         common = trees.pop()
@@ -144,7 +144,7 @@ def _merged(
     return Checkpoint(path, "tutel", tree, world_size=world_size, _notes=merged(reading.notes))
 
 
-def _are_dtensor_files(tree: Any) -> bool:
+def _has_dtensor_shards(tree: Any) -> bool:
     """Whether a file with a name like Tutel's has shards of DTensors in place of Tutel's experts."""
     return sharded_files.shows_shards(tree) and not any(map(EXPERT.fullmatch, entries(tree)))
 

@@ -53,7 +53,13 @@ def left_out(reading: Reading, path: str, opened_as: str) -> str | None:
     """What lies beside one rank's file, or beside merged weights that were put in the folder."""
     is_file = reading.kind(path) == "file"
     names = [posixpath.basename(path)] if is_file else reading.names_in(path)
-    return "the rank files of a verl checkpoint" if any(map(_RANK_FILE.fullmatch, names)) else None
+    if any(map(_RANK_FILE.fullmatch, names)):
+        return "the rank files of a verl checkpoint"
+    if opened_as in ("safetensors", "torch") and not is_file:
+        named = (series for series in _series_in(names) if "rank" in series.before)
+        if any(_largest_mesh(reading, path, series) for series in named):
+            return "each rank's file of DTensors"
+    return None
 
 
 def _role_folder(reading: Reading, path: str) -> str | None:

@@ -51,7 +51,7 @@ class _ZarrLayout(NamedTuple):
 
     Attributes:
         stored: The shape of what lies under one key.
-        chunk: The shape of what is decoded at once. Without an `index`, that is the same.
+        chunk: The shape of what is decoded at once. Without a `shard_index`, that is the same.
         prefix: What the key of a chunk has before its numbers.
         is_raw: Whether a chunk is just its elements, in row-major order and little-endian.
     """
@@ -63,7 +63,7 @@ class _ZarrLayout(NamedTuple):
     separator: str
     codec: ChunkCodec
     is_raw: bool
-    index: _Index | None = None
+    shard_index: _Index | None = None
 
 
 class ZarrArrays:
@@ -199,14 +199,14 @@ class _ForeignZarrArray(LazyArray):
     def survey(self) -> None:
         """Look for missing and short chunks, as far as that takes no request for each."""
         look = self._store.survey(self._name)
-        holds_a_chunk = self._layout.index is None or self._arrays.has_every_chunk  # An index may list none.
+        holds_a_chunk = self._layout.shard_index is None or self._arrays.has_every_chunk  # An index may list none.
         for numbers, _ in _cells(Box.whole(self.shape), self._layout.stored):
             found = look(key := self._key(numbers))
             if found is None:
                 self._arrays.note_missing(self._name, key)
             elif not isinstance(found, bool) and holds_a_chunk:
                 with self._blaming(key):
-                    self._require_room(found, is_exact=self._layout.index is None)
+                    self._require_room(found, is_exact=self._layout.shard_index is None)
 
     def check(self) -> None:
         """Read every chunk, and tell of all that are damaged."""
@@ -252,7 +252,7 @@ class _ForeignZarrArray(LazyArray):
         if key not in self._seen:
             self._store.require_unchanged()
             self._seen.add(key)
-        if value is not None and (index := layout.index):
+        if value is not None and (index := layout.shard_index):
             stored = part_of(value, 0 if index.is_first else size_of(value) - index.nbytes, index.nbytes)
             table = self._arrays.indexes.get(key, index.nbytes, lambda: index.codec.decode(bytes_of(stored)))
             start, size = map(int, table[tuple(map(floordiv, map(mod, cell.start, layout.stored), layout.chunk))])

@@ -28,7 +28,7 @@ class ChunkCodec:
 
     def __init__(self, version: int, shape: Shape, encoding: dict[str, Any]) -> None:
         if version == 2:
-            metadata = {"chunks": list(shape), "dimension_separator": "."}
+            metadata: dict[str, Any] = {"chunks": list(shape), "dimension_separator": "."}
         else:
             grid = {"name": "regular", "configuration": {"chunk_shape": list(shape)}}
             metadata = {"chunk_grid": grid, "chunk_key_encoding": {"name": "v2"}}
