@@ -28,7 +28,8 @@ OTHERS = """
     HubertForCTC MoonshineForConditionalGeneration Qwen2AudioForConditionalGeneration SpeechT5ForSpeechToText
     Speech2TextForConditionalGeneration VoxtralForConditionalGeneration Wav2Vec2ForCTC WavLMModel
     WhisperForConditionalGeneration
-    BeitForImageClassification ConvNextModel Dinov2Model ResNetForImageClassification SwinModel ViTForImageClassification
+    BeitForImageClassification ConvNextModel Dinov2Model ResNetForImageClassification SwinModel
+    ViTForImageClassification
     BlipForConditionalGeneration CLIPModel Ernie4_5_VLMoeForConditionalGeneration Idefics3ForConditionalGeneration
     InternVLForConditionalGeneration Llama4ForConditionalGeneration LlavaForConditionalGeneration
     LlavaNextForConditionalGeneration Mistral3ForConditionalGeneration PaliGemmaForConditionalGeneration

@@ -165,7 +165,7 @@ def test_several_adapters_get_folders_and_are_loaded_by_name(tmp_path):
     first = {name: tensor.clone() for name, tensor in tensors(other).items() if ".default." in name}
     load(other, tmp_path / "ours", subfolder="second", adapter_name="second")
     assert_same_tensors(tensors(other), tensors(model) | first)
-    with pytest.raises(ValueError, match="no adapter 'third'.*default, second"):
+    with pytest.raises(ValueError, match=r"no adapter 'third'.*default, second"):
         load(other, tmp_path / "ours", adapter_name="third")
 
 

@@ -14,8 +14,10 @@ from typing import Any
 
 import torch
 
-from treeckpt.errors import CheckpointError, warn
-from treeckpt.live.capture import capture
+from treeckpt.errors import CheckpointError, MismatchError, warn
+from treeckpt.live.adapters import adapters_in_use
+from treeckpt.live.capture import Capture, capture
+from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import open_exchange
 from treeckpt.restoring.agree import agree
@@ -88,7 +90,8 @@ def restore(
         captured = capture(template, exchange.rank, is_template=True, keep_lists=True)
         opened = open_source(source, at, captured, exchange, options, read=True)
         planned = plan_restore(captured, opened, rules)
-        verdict = agree(planned, opened, rules, exchange, read=True)
+        with _advice_on_mismatch(captured, opened.format):
+            verdict = agree(planned, opened, rules, exchange, read=True)
         progress.is_changing = changes_template(planned)
         shared = SharedReads.of(opened, exchange, options) if options.share_reads else None
         arrays = read_arrays(planned, captured, options, exchange.check, shared, is_local=opened.is_local)
@@ -135,6 +138,18 @@ def plan(
 
 def _conclude(ranks: list[None]) -> None:
     """The last round decides nothing. It makes sure that no rank returns until all have succeeded."""
+
+
+@contextlib.contextmanager
+def _advice_on_mismatch(template: Capture, format: str | None) -> Iterator[None]:
+    """A framework may know why its models do not fit files of a format."""
+    try:
+        yield
+    except MismatchError as error:
+        modules = [node.submodules for node in template.nodes_of(ModuleNode)]
+        advice = {adapter.mismatch_advice(module, format) for adapter in adapters_in_use() for module in modules}
+        error.args = ("\n".join([str(error), *sorted(filter(None, advice))]),)
+        raise
 
 
 @dataclass

@@ -135,17 +135,29 @@ def load_objects(plan: RestorePlan, arrays: Arrays, fill: Fill) -> tuple[Any, li
 
 def stale_buffer_warnings(plan: RestorePlan, notes: Notes) -> list[str]:
     unsaved = field_by_path(notes, CHECKSUM)
-    stale = []
+    stale, unsound = [], []
     for path, node in _modules(plan):
+        unchecked = set()
         for name, found in node.unsaved_checksums():
             if found is None or unsaved.get(join(path, name), found) != found:
                 stale.append(join(path, name))
-    if not stale:
-        return []
-    return [
-        "These buffers are not persistent, so no checkpoint holds them, and they are on the meta device or "
-        f"differ from the saved model's: {listed(stale)}. Compute them again before you run the model."
-    ]
+            elif join(path, name) not in unsaved:
+                unchecked.add(name)
+        for adapter in adapters_in_use() if unchecked else ():
+            names = adapter.unsound_buffers(node.value, node.submodules)
+            unsound += [join(path, name) for name in names if name in unchecked]
+    warnings = []
+    if stale:
+        warnings.append(
+            "These buffers are not persistent, so no checkpoint holds them, and they are on the meta device or "
+            f"differ from the saved model's: {listed(stale)}. Compute them again before you run the model."
+        )
+    if unsound:
+        warnings.append(
+            "These buffers are not persistent, so no checkpoint holds them, and they differ from a new model's, as "
+            f"after to_empty: {listed(unsound)}. treeckpt.integrations.huggingface.load computes them."
+        )
+    return warnings
 
 
 def _modules(plan: RestorePlan) -> list[tuple[str | None, ModuleNode]]:

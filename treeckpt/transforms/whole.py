@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -40,13 +40,13 @@ def map_whole(tree: Any, glob: Globs, fn: Callable[[torch.Tensor], Any]) -> Any:
     """
     if not callable(fn):
         raise SettingError(f"map_whole takes a tree, a glob and then a function, not {fn!r}.")
-    leaves, made, results = leaves_of(tree), TransformCache(), WholeResults(fn)
+    leaves, made, results = leaves_of(tree), TransformCache(), WholeResults()
     trial = cache(lambda shape, dtype: _trial(fn, shape, dtype))
 
     def make(array: LazyArray) -> list[LazyArray]:
         if sum(box.size for box in array.local_boxes()) < Box.whole(array.shape).size:
             raise MismatchError("part of it lies on another rank. Use gather, or save it and open the checkpoint")
-        return results.arrays_for(array, [form for _, form in trial(array.shape, array.dtype)])
+        return results.arrays_for(WholeCall(fn, [array], [form for _, form in trial(array.shape, array.dtype)]))
 
     replaced, faults = {}, list[str]()
     for path, entry in matching(leaves, [glob]).items():
@@ -62,72 +62,83 @@ def map_whole(tree: Any, glob: Globs, fn: Callable[[torch.Tensor], Any]) -> Any:
     return with_replaced(leaves, replaced)
 
 
-class WholeArray(DerivedArray):
-    """One of the tensors that a function returns for the whole of another array."""
+class WholeCall(NamedTuple):
+    """A function of whole tensors, the arrays to call it with, and meta tensors like those that it returns."""
 
-    def __init__(self, results: WholeResults, source: LazyArray, forms: Sequence[torch.Tensor], number: int) -> None:
-        self._results, self._forms, self._number = results, forms, number
-        super().__init__(tuple(forms[number].shape), [source], (id(results.function), number))
-        self.dtype_name, self.caches = dtype_name(forms[number].dtype), self.caches | {results}
+    function: Callable[..., Any]
+    sources: Sequence[LazyArray]
+    forms: Sequence[torch.Tensor]
+
+
+class WholeArray(DerivedArray):
+    """One of the tensors that a function returns for the whole of other arrays."""
+
+    def __init__(self, results: WholeResults, call: WholeCall, number: int) -> None:
+        self._results, self._call, self._number = results, call, number
+        super().__init__(tuple(call.forms[number].shape), call.sources, (id(call.function), number))
+        self.dtype_name, self.caches = dtype_name(call.forms[number].dtype), self.caches | {results}
 
     def input_shardings(self) -> list[Any]:
-        return [self.inputs[0].sharding if self.inputs[0].shape == self.shape else None]
+        return [array.sharding if self._is_like_its_source() else None for array in self.inputs]
 
     def images(self, parts: Sequence[Sequence[Box]]) -> Sequence[Box]:
-        return parts[0] if self.inputs[0].shape == self.shape else [Box.whole(self.shape)]
+        return parts[0] if self._is_like_its_source() else [Box.whole(self.shape)]
 
     def blocks(self, box: Box) -> Iterator[Box]:
         return LazyArray.blocks(self, box)
 
     def fill(self, box: Box, out: Bits) -> None:
-        out[...] = self._results.get(self.inputs[0], self._forms)[self._number][box.slices]
+        out[...] = self._results.get(self._call)[self._number][box.slices]
+
+    def _is_like_its_source(self) -> bool:
+        return [array.shape for array in self.inputs] == [self.shape]
 
 
 @dataclass(eq=False)
 class _Computation:
-    """The results for one array. Every thread that wants them holds this, so it outlasts its place in the cache."""
+    """The results of one call. Every thread that wants them holds this, so it outlasts its place in the cache."""
 
-    source: LazyArray
+    call: WholeCall
     nbytes: int
     parts: list[Bits] | None = None
 
 
 class WholeResults:
-    """Calls the function of one `map_whole`, for one array at a time, and keeps its latest results.
+    """Makes the calls of one `map_whole`, one at a time, and keeps their latest results.
 
     Readers take the boxes of one array before those of the next, with some overlap. So there is room for twice the
     largest result, and the function then runs once for each array.
     """
 
-    def __init__(self, function: Callable[[torch.Tensor], Any]) -> None:
-        self.function = function
+    def __init__(self) -> None:
         self._room = _LEAST_KEPT_BYTES
         self._kept: collections.OrderedDict[Hashable, _Computation] = collections.OrderedDict()
         self._looking_up, self._computing = threading.Lock(), threading.Lock()
 
-    def arrays_for(self, source: LazyArray, forms: Sequence[torch.Tensor]) -> list[LazyArray]:
-        """A lazy array for each of the meta tensors that the function returned."""
-        self._room = max(self._room, 2 * sum(form.nbytes for form in forms))
-        return [WholeArray(self, source, forms, number) for number in range(len(forms))]
+    def arrays_for(self, call: WholeCall) -> list[LazyArray]:
+        """A lazy array for each of the tensors that the call will return."""
+        self._room = max(self._room, 2 * sum(form.nbytes for form in call.forms))
+        return [WholeArray(self, call, number) for number in range(len(call.forms))]
 
-    def get(self, source: LazyArray, forms: Sequence[torch.Tensor]) -> list[Bits]:
-        """The bits of each result for an array."""
-        key = source.identity()
+    def get(self, call: WholeCall) -> list[Bits]:
+        """The bits of each result of a call."""
+        key = id(call.function), *(source.identity() for source in call.sources)
         with self._looking_up:
-            found = self._kept.setdefault(key, _Computation(source, sum(form.nbytes for form in forms)))
+            found = self._kept.setdefault(key, _Computation(call, sum(form.nbytes for form in call.forms)))
             self._kept.move_to_end(key)
         if found.parts is None:
             # Reading the source may need buffers, which the threads that wait here could otherwise all have taken.
             with buffers_not_counted(), self._computing:
                 if found.parts is None:
                     self._make_room(found)
-                    found.parts = self._compute(source, forms)
+                    found.parts = self._compute(*call)
         return found.parts
 
     def forget_live_results(self) -> None:
         with self._looking_up:
-            for key in [key for key, kept in self._kept.items() if kept.source.storages()]:
-                del self._kept[key]
+            for key, kept in list(self._kept.items()):
+                if any(source.storages() for source in kept.call.sources):
+                    del self._kept[key]
 
     def _make_room(self, coming: _Computation) -> None:
         with self._looking_up:
@@ -139,15 +150,19 @@ class WholeResults:
                 total -= kept.nbytes
                 del self._kept[key]
 
-    def _compute(self, source: LazyArray, forms: Sequence[torch.Tensor]) -> list[Bits]:
-        whole = empty_bits(source.shape, source.dtype_name)
-        run_tasks(fill_tasks(source, Box.whole(source.shape), whole), Options())
+    def _compute(
+        self, function: Callable[..., Any], sources: Sequence[LazyArray], forms: Sequence[torch.Tensor]
+    ) -> list[Bits]:
+        wholes = [(source, empty_bits(source.shape, source.dtype_name)) for source in sources]
+        run_tasks([task for one, bits in wholes for task in fill_tasks(one, Box.whole(one.shape), bits)], Options())
         with torch.no_grad():
-            tensors = [value for _, value in entry_list(self.function(from_bits(whole, source.dtype_name)))]
+            result = function(*(from_bits(bits, source.dtype_name) for source, bits in wholes))
+        tensors = [value for _, value in entry_list(result)]
         if list(map(_form_text, tensors)) != list(map(_form_text, forms)) or any(one.is_meta for one in tensors):
             raise MismatchError(
-                f"The function of map_whole returned {listed(map(_form_text, tensors))} for a {described(source)}. "
-                f"It must return real tensors like those that it gave for a meta one: {listed(map(_form_text, forms))}."
+                f"The function of map_whole returned {listed(map(_form_text, tensors))} for a "
+                f"{listed(map(described, sources))}. It must return real tensors like those that it gave for a meta one: "
+                f"{listed(map(_form_text, forms))}."
             )
         return [to_bits(_compact(tensor.detach().cpu().resolve_conj().resolve_neg())) for tensor in tensors]
 

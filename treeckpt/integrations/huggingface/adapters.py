@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from treeckpt.errors import CheckpointError, MismatchError, SettingError, UnsupportedLeafError, listed
 from treeckpt.integrations.huggingface import private
@@ -21,8 +22,8 @@ from treeckpt.integrations.huggingface.lazy_tensor import (
     Arrays,
     NeedsValuesError,
     Tensors,
-    WholeTensors,
     meta_like,
+    on_whole_tensors,
     traced,
 )
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, copy_modules, put_tensor, tensors_of
@@ -30,6 +31,7 @@ from treeckpt.integrations.huggingface.packages import required_package
 from treeckpt.live.arrays import lazy_array
 from treeckpt.options import Options
 from treeckpt.transforms import gather
+from treeckpt.transforms.whole import WholeResults
 from treeckpt.tree.leaf import LazyArray
 
 ADAPTER_PREFIX = "base_model.model."
@@ -47,11 +49,15 @@ def adapter_names(copy: ModelCopy, adapter: str) -> list[str]:
 def require_original_base(copy: ModelCopy) -> None:
     """Refuse to replace a base that an adapter has changed, since the adapter counts on that change."""
     for name, config in copy.adapters.items():
-        if str(method := getattr(config, "init_lora_weights", "")).lower().startswith(_CHANGING_THE_BASE):
+        if method := _base_changing_method(getattr(config, "init_lora_weights", None)):
             raise MismatchError(
-                f"The adapter {name!r} was initialised with {method!r}, which changes the base's weights, and loading "
-                "the base would undo that. Load the base first, and then call get_peft_model."
+                f"The adapter {name!r} was initialised with {method!r}, which changes the base's weights, so it does "
+                "not fit the stored ones. Load the base first, and then call get_peft_model."
             )
+
+
+def _base_changing_method(initialisation: Any) -> str | None:
+    return initialisation if str(initialisation).lower().startswith(_CHANGING_THE_BASE) else None
 
 
 def require_unmerged(copy: ModelCopy) -> None:
@@ -94,8 +100,11 @@ def _require_same_settings(saved: Mapping[str, Any], config: Any, adapter: str) 
     live = json.loads(json.dumps(config.to_dict(), default=list))
     names = [name for name in _DECISIVE_SETTINGS if name in saved and name in live and saved[name] != live[name]]
     # PEFT rewrites the patterns for fused experts, so these are compared only where it has not.
-    if not live.get("target_parameters") and (saved.get("alpha_pattern") or {}) != (live.get("alpha_pattern") or {}):
-        names += ["alpha_pattern"] if saved else []
+    patterns = [one.get("alpha_pattern") or {} for one in (saved, live)]
+    if saved and patterns[0] != patterns[1] and not live.get("target_parameters"):
+        names.append("alpha_pattern")
+    if saved and len({_base_changing_method(one.get("init_lora_weights")) for one in (saved, live)}) > 1:
+        names.append("init_lora_weights")
     if names:
         differences = listed(f"{name} is {saved.get(name)!r} there and {live.get(name)!r} here" for name in names)
         raise MismatchError(
@@ -113,7 +122,7 @@ def adapter_file(copy: ModelCopy, arrays: Mapping[str, LazyArray], adapter: str,
 
     def saved(model: nn.Module, tensors: Tensors) -> Tensors:
         state = required_package("peft").get_peft_model_state_dict(model, model.state_dict() | tensors, adapter)
-        start = ADAPTER_PREFIX if copy.live_base is copy.live_module("") else ""
+        start = ADAPTER_PREFIX if isinstance(copy.whole, PreTrainedModel) else ""
         # A trainable part has no frozen weights, such as the embeddings that PEFT would add.
         known = {
             name: tensor for name, tensor in state.items() if type(tensor) is not torch.Tensor or not tensor.is_meta
@@ -140,7 +149,7 @@ def merged(copy: ModelCopy, arrays: Mapping[str, LazyArray]) -> Arrays:
     """The arrays by live name, where those of the base have the active adapters merged in. Nothing is read yet."""
     if prompts := [name for name, config in copy.adapters.items() if config.is_prompt_learning]:
         raise UnsupportedLeafError(f"The adapter {listed(prompts)} learns a prompt, so it has no weights to merge.")
-    results, whole = dict(arrays), WholeTensors()
+    results, whole = dict(arrays), WholeResults()
     for start, layer in _adapter_layers(copy.whole, ""):
         inside = {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
         inner, added = private.without_adapters(layer)
@@ -152,7 +161,7 @@ def merged(copy: ModelCopy, arrays: Mapping[str, LazyArray]) -> Arrays:
             results |= {start + place: inside[source + name] for name, place in places.items()}
         else:
             like = {name: meta_like(inside[place]) for name, place in places.items()}
-            computed = whole.apply(partial(_merge_layer, layer, start), inside, like)
+            computed = on_whole_tensors(partial(_merge_layer, layer, start), inside, whole, like)
             results |= {start + places[name]: array for name, array in computed.items()}
     return results
 

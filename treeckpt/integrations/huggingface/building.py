@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import tempfile
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,14 +32,14 @@ _CLASS_BY_TASK = {
 }
 
 
-def meta_model(config: Any, stored: StoredModel, options: Options) -> nn.Module:
+def meta_model(config: Any, stored: StoredModel, options: Options) -> Any:
     """`config` is the argument of `export`."""
     if isinstance(config, nn.Module):
         return config
     if isinstance(config, transformers.PreTrainedConfig):
-        return _built(deepcopy(config), None)
+        return _built(config, None)
     if isinstance(config, imported_class("peft.PeftConfig")):
-        return _with_adapter(deepcopy(config), stored, options)
+        return _with_adapter(config, stored, options)
     if not isinstance(config, str | os.PathLike | None):
         raise SettingError(f"config is a config, a model, a folder or a repository id, not a {type(config).__name__}.")
     files = stored if config is None else configs_at(config, options)
@@ -49,15 +52,20 @@ def _has_adapter(stored: StoredModel) -> bool:
     return any(name.startswith(("base_model.", "prompt_")) or ".lora_" in name for name in stored.values)
 
 
-def _with_adapter(config: Any, stored: StoredModel, options: Options) -> nn.Module:
+def _with_adapter(config: Any, stored: StoredModel, options: Options) -> Any:
     if not config.base_model_name_or_path:
         raise SettingError("The PEFT config has no base_model_name_or_path. Pass a PEFT model on the meta device.")
     task = getattr(config.task_type, "value", config.task_type)
     name = (config.auto_mapping or {}).get("base_model_class") or _CLASS_BY_TASK.get(task)
     base = _from_files(configs_at(config.base_model_name_or_path, options), name, _head_settings(stored))
     base.name_or_path = config.base_model_name_or_path
+    plain = deepcopy(config)
+    if isinstance(getattr(config, "init_lora_weights", None), str):  # Some ways need the base's values.
+        plain.init_lora_weights = True
     with torch.device("meta"):
-        model: nn.Module = required_package("peft").get_peft_model(base, config)
+        model: Any = required_package("peft").get_peft_model(base, plain)
+    if hasattr(config, "init_lora_weights"):
+        model.active_peft_config.init_lora_weights = config.init_lora_weights
     return model
 
 
@@ -75,7 +83,10 @@ def _from_files(files: StoredModel, class_name: str | None, changes: dict[str, A
             f"The config in {shown(files.name)} has the model_type {kind!r}, which transformers does not know. If the "
             "model has its own code, build it on the meta device, and pass that as config=."
         )
-    model = _built(transformers.CONFIG_MAPPING[kind].from_dict(settings, **(changes or {})), class_name)
+    with tempfile.TemporaryDirectory() as folder:  # Only the reader of files knows how infinity is written.
+        Path(folder, CONFIG).write_text(json.dumps(settings))
+        config = transformers.CONFIG_MAPPING[kind].from_pretrained(folder, **(changes or {}))
+    model = _built(config, class_name)
     if model.can_generate():
         model.generation_config = files.generation_config()
     return model
@@ -90,4 +101,6 @@ def _built(config: Any, class_name: str | None) -> Any:
             'in ["LlamaForCausalLM"], or pass a model on the meta device as config=.'
         )
     with torch.device("meta"):
-        return private.model_from_config(kind, config)
+        model = private.model_from_config(kind, deepcopy(config))
+    model.config = config  # Building fills in settings, which the export would otherwise add.
+    return model

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from treeckpt.errors import CheckpointError, MismatchError, listed, shown
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.lazy_tensor import Arrays, WholeTensors, lazily
+from treeckpt.integrations.huggingface.lazy_tensor import Arrays, lazily
+from treeckpt.transforms.whole import WholeResults
 from treeckpt.tree.leaf import LazyArray
 
 Groups = dict[str, dict[str, str]]
@@ -72,7 +73,7 @@ def to_hub(arrays: Mapping[str, LazyArray], model: Any) -> Arrays:
 
 
 def _converted(groups: Groups, arrays: Mapping[str, LazyArray], rules: private.ConversionRules, model: Any) -> Arrays:
-    whole, results = WholeTensors(), {}
+    whole, results = WholeResults(), {}
     for target, patterns in groups.items():
         convert = partial(rules.convert, target, patterns, model)
         try:

@@ -19,7 +19,7 @@ from treeckpt.errors import CheckpointExistsError, MismatchError, SettingError, 
 from treeckpt.formats.exports import safetensors
 from treeckpt.formats.exports.files import ExportFiles, ExportTarget
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.adapters import adapter_file, merged, require_unmerged
+from treeckpt.integrations.huggingface.adapters import adapter_file, merged, require_original_base, require_unmerged
 from treeckpt.integrations.huggingface.building import meta_model
 from treeckpt.integrations.huggingface.conversions import to_hub
 from treeckpt.integrations.huggingface.lazy_tensor import Arrays, cast_array
@@ -139,6 +139,7 @@ class HubExport:
         copy = self._copy
         weights = weights_for(copy, stored, next(iter(copy.adapters), "default"), lambda _: False)
         if self._merges and not weights.has_base:
+            require_original_base(copy)
             name = next(iter(copy.adapters.values())).base_model_name_or_path
             if not name:
                 raise MismatchError(

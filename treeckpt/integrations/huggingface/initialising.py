@@ -29,6 +29,9 @@ def initial_tensors(copy: ModelCopy, missing: Collection[str]) -> Tensors:
             blank = torch.full(like.shape, torch.nan if like.is_floating_point() else 0, dtype=like.dtype, device="cpu")
             blanks[id(like)] = nn.Parameter(blank, requires_grad=False) if isinstance(like, nn.Parameter) else blank
         put_tensor(model, name, blanks[id(like)])
+    for module in model.modules():  # Tensors that are plain attributes are still the live model's own.
+        own = vars(module)
+        own.update({name: value.detach().clone() for name, value in own.items() if isinstance(value, torch.Tensor)})
     versions = {id(blank): blank._version for blank in blanks.values()}
     private.initialise(model, blanks.values())
 
@@ -39,6 +42,31 @@ def initial_tensors(copy: ModelCopy, missing: Collection[str]) -> Tensors:
 
     made = tensors_of(model)
     return {copy.live_names[name]: made[name].detach() for name in wanted if not is_blank(made[name])}
+
+
+def unsound_buffers(module: nn.Module, at: str) -> list[str]:
+    """The non-persistent buffers of the transformers model at a name that are not as its initialisation makes them."""
+    copy, made = ModelCopy(module, at), []
+    for seed in (0, 1):  # A buffer that starts out random has no right value.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
+            torch.default_generator.manual_seed(seed)
+            made.append(initial_tensors(copy, ()))
+    unsound = []
+    for name, expected in made[0].items():
+        table, key = copy.live_place(name)
+        live = table[key]
+        if live.is_meta or live.shape != expected.shape or not torch.equal(expected, made[1][name]):
+            continue
+        if not _is_close(live.cpu(), expected) and not private.changes_with_length(copy.live_owner(name), key):
+            unsound.append(name)
+    return unsound
+
+
+def _is_close(live: torch.Tensor, expected: torch.Tensor) -> bool:
+    if not live.is_floating_point():
+        return torch.equal(live, expected.to(live.dtype))
+    # The model may have been through bfloat16 or float16, and the buffer may have been computed on another device.
+    return torch.allclose(live.float(), expected.float(), rtol=1e-2, atol=1e-7)
 
 
 def initial_adapter_values(copy: ModelCopy, base: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:

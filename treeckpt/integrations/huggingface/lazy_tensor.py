@@ -8,18 +8,16 @@ that does anything else runs on whole tensors, one group of them at a time.
 from __future__ import annotations
 
 import itertools
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from treeckpt.layout.box import Box
-from treeckpt.transforms.derived import MappedArray, copies
+from treeckpt.transforms.derived import MappedArray
 from treeckpt.transforms.rearranged import FlattenedArray, PermutedArray, joined, narrowed, reshaped
-from treeckpt.tree.bits import Bits, dtype_name, empty_bits, from_bits, to_bits
+from treeckpt.transforms.whole import WholeCall, WholeResults
 from treeckpt.tree.leaf import LazyArray
 
 Arrays = dict[str, LazyArray]
@@ -149,61 +147,31 @@ def traced(function: TensorFunction, arrays: Mapping[str, LazyArray]) -> Arrays:
     return lazy
 
 
-class WholeTensors:
-    """Applies functions to whole tensors when a result is read. It holds the results of one function at a time."""
+def on_whole_tensors(
+    function: TensorFunction, arrays: Mapping[str, LazyArray], results: WholeResults, like: Tensors | None = None
+) -> Arrays:
+    """What a function makes of whole arrays, which are read when a result is. `results` bounds the memory.
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._latest: tuple[object, Tensors] | None = None
+    `like` has the names, shapes and dtypes of the results. Without it, the function is tried for them.
+    """
+    if like is None:
+        try:
+            like = function({name: meta_like(array) for name, array in arrays.items()})
+        except RuntimeError:  # The shapes may depend on the values.
+            like = function({name: array.read() for name, array in arrays.items()})
+    forms = {name: tensor.to("meta") for name, tensor in like.items()}
 
-    def apply(self, function: TensorFunction, arrays: Mapping[str, LazyArray], like: Tensors | None = None) -> Arrays:
-        """`like` has the names, shapes and dtypes of the results. Without it, the function is tried for them."""
+    def compute(*tensors: torch.Tensor) -> list[torch.Tensor]:
+        computed = function(dict(zip(arrays, tensors, strict=True)))
+        return [computed[name].to(form.dtype) for name, form in forms.items()]
 
-        def compute() -> Tensors:
-            # `fill` stays on this thread, which the pool of buffers never makes wait.
-            inputs = {name: _read_here(array) for name, array in arrays.items()}
-            with torch.no_grad():
-                return {name: result.detach() for name, result in function(inputs).items()}
-
-        if like is None:
-            try:
-                like = function({name: meta_like(array) for name, array in arrays.items()})
-            except (NotImplementedError, RuntimeError):  # The shapes may depend on the values.
-                like = compute()
-        inputs = list(arrays.values())
-        return {name: _WholeResult(one, inputs, partial(self._result, compute, name)) for name, one in like.items()}
-
-    def _result(self, compute: Callable[[], Tensors], name: str) -> torch.Tensor:
-        # Threads that wait for the lock may hold all the pool's buffers, so join the pool first.
-        with copies([], Box.whole(())), self._lock:
-            if self._latest is None or self._latest[0] is not compute:
-                self._latest = None
-                self._latest = compute, compute()
-            return self._latest[1][name]
+    call = WholeCall(compute, list(arrays.values()), list(forms.values()))
+    return dict(zip(forms, results.arrays_for(call), strict=True))
 
 
-class _WholeResult(LazyArray):
-    def __init__(self, like: torch.Tensor, inputs: Sequence[LazyArray], get: Callable[[], torch.Tensor]) -> None:
-        self.shape, self.dtype_name, self.inputs, self._get = tuple(like.shape), dtype_name(like.dtype), inputs, get
-
-    def blocks(self, box: Box) -> Iterator[Box]:
-        """Smaller reads could alternate with those of another group, and each would compute its group again."""
-        return iter([box] if box.size else [])
-
-    def fill(self, box: Box, out: Bits) -> None:
-        out[...] = to_bits(self._get()[box.slices].to(self.dtype))
-
-
-def _read_here(array: LazyArray) -> torch.Tensor:
-    whole, bits = Box.whole(array.shape), empty_bits(array.shape, array.dtype_name)
-    for block in array.blocks(whole) if whole.size else ():
-        array.fill(block, bits[block.slices])
-    return from_bits(bits, array.dtype_name)
-
-
-def lazily(function: TensorFunction, arrays: Mapping[str, LazyArray], whole: WholeTensors) -> Arrays:
+def lazily(function: TensorFunction, arrays: Mapping[str, LazyArray], results: WholeResults) -> Arrays:
     """What a function of tensors makes of lazy arrays, box by box if it can be, and else on whole tensors."""
     try:
         return traced(function, arrays)
     except NeedsValuesError:
-        return whole.apply(function, arrays)
+        return on_whole_tensors(function, arrays, results)

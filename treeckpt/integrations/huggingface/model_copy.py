@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from treeckpt.errors import SettingError
 from treeckpt.integrations.huggingface import private
 from treeckpt.live.adapters import adapters_in_use
+from treeckpt.live.markers import Mark
 from treeckpt.live.nodes.module import module_node
 from treeckpt.live.wrappers import imported_class, unwrapped
 
@@ -35,7 +36,8 @@ class ModelCopy:
         live_base: The live transformers model.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, at: str | None = None) -> None:
+        """`at` is the name of the transformers model, where that is a part of a user's own module."""
         if not isinstance(model, nn.Module):
             raise SettingError(f"The model is a transformers or PEFT model, not a {type(model).__name__}.")
         self.live = module_node(model, adapters_in_use(), is_template=True)
@@ -44,7 +46,8 @@ class ModelCopy:
             self.whole: Any = copy_modules(bare)
         self._replace_tensors()
         found = [(name, one) for name, one in self.whole.named_modules() if isinstance(one, PreTrainedModel)]
-        if not found or (found[0][0] and not self.adapters):
+        found = [(name, one) for name, one in found if at in (None, name)]
+        if not found or (found[0][0] and at is None and not self.adapters):
             where = f" Pass its submodule {found[0][0]}." if found else ""
             raise SettingError(f"A {type(bare).__name__} is not a transformers or PEFT model.{where}")
         start = f"{found[0][0]}." if found[0][0] else ""
@@ -59,11 +62,13 @@ class ModelCopy:
 
     def live_place(self, live_name: str) -> tuple[dict[str, Any], str]:
         """The live module's table of parameters or buffers that has a tensor, and its key there."""
-        start, dot, key = live_name.rpartition(".")
-        return table_of(self._live_modules[start + dot], key), key
+        key = live_name.rpartition(".")[2]
+        return table_of(self.live_owner(live_name), key), key
 
-    def live_module(self, start: str) -> nn.Module:
-        return self._live_modules[start]
+    def live_owner(self, live_name: str) -> nn.Module:
+        """The live module that has a tensor."""
+        start, dot, _ = live_name.rpartition(".")
+        return self._live_modules[start + dot]
 
     def _replace_tensors(self) -> None:
         """Put a meta tensor of the global shape in the place of each saved tensor. Tied ones stay tied."""
@@ -79,7 +84,7 @@ class ModelCopy:
             elif key not in table_of(module, key):
                 continue
             if id(value) not in made:
-                meta = torch.empty(value.shape, dtype=value.dtype, device="meta")
+                meta = torch.empty((Mark.of(value) or value).shape, dtype=value.dtype, device="meta")
                 made[id(value)] = meta if key in module._buffers else nn.Parameter(meta, requires_grad=False)
             table_of(module, key)[key] = made[id(value)]
 

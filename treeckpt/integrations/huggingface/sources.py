@@ -11,15 +11,16 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from treeckpt.api.open import open
-from treeckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, RankError, SettingError, listed, shown
+from treeckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, SettingError, listed, shown
 from treeckpt.integrations.huggingface import private
+from treeckpt.integrations.huggingface.packages import required_package
 from treeckpt.options import MiB, Options
 from treeckpt.ranks.exchange import Exchange
+from treeckpt.restoring.opening import open_on_all_ranks
 from treeckpt.restoring.source import source_of
 from treeckpt.saving import background
-from treeckpt.storage import Storage, storage_at
-from treeckpt.tree.bits import digest
+from treeckpt.storage import AccessDeniedError, PathLike, Storage, storage_at
+from treeckpt.storage.hub import HubStorage
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.paths import is_empty
 
@@ -78,7 +79,7 @@ class StoredModel:
 
 
 def read_json(folder: Storage, name: str) -> dict[str, Any] | None:
-    if not folder.exists(name):
+    if not _has_file(folder, name):
         return None
     try:
         content = json.loads(folder.read_whole(name, _MOST_CONFIG_BYTES) or b"")
@@ -87,6 +88,13 @@ def read_json(folder: Storage, name: str) -> dict[str, Any] | None:
     if not isinstance(content, dict):
         raise CorruptCheckpointError(f"{shown(folder.name(name))} holds no JSON object, so it is not a config.")
     return content
+
+
+def _has_file(folder: Storage, name: str) -> bool:
+    try:
+        return folder.exists(name)
+    except AccessDeniedError:  # A signed URL is for one file, and a bucket may not say what is absent.
+        return False
 
 
 def open_model(
@@ -102,9 +110,16 @@ def open_model(
     if isinstance(source, str | os.PathLike):
         background.finish()  # It may be replacing this very checkpoint.
         storage = _storage_of(source, where, options)
-        is_file = _WEIGHT_FILE.fullmatch(storage.path) and storage.exists("")
-        folder = storage.at(posixpath.dirname(storage.absolute(_path_of(source, where)))) if is_file else storage
-        source = open(storage.path if is_file else _weights_in(folder, where.variant), options=options)
+        storage.pin(exchange.agree(None, lambda _: storage.pinned()))
+        if _WEIGHT_FILE.fullmatch(storage.path) and storage.exists(""):
+            if where.variant is not None:
+                raise SettingError(f"variant picks a file in a folder, and {shown(storage.path)} is a file.")
+            # In Hugging Face's cache, a file is a link to a folder that has no config.
+            folder = storage.at(posixpath.dirname(storage.absolute(source)))
+            weights: PathLike = source if storage.is_local else storage
+        else:
+            folder, weights = storage, _weights_in(storage, where.variant)
+        source = open_on_all_ranks(weights, exchange, options)
     elif where != HubLocation(token=where.token):
         raise SettingError("revision, subfolder and variant pick files, so they are for a repository id or a path.")
     elif isinstance(source, Checkpoint):
@@ -117,11 +132,8 @@ def open_model(
     values = {path: value for path, (_, value) in opened.entries.items() if not is_empty(value)}
     for name in extra_files:
         if folder is not None and folder.exists(name):
-            values |= dict(open(folder.name(name), options=options))
-    is_stored = isinstance(source, Checkpoint)
-    if is_stored:
-        exchange.agree((source.time, digest(ascii(list(values)).encode())), lambda ranks: _require_same(ranks, source))
-    is_hub_format = is_stored and source.format in ("safetensors", "torch")
+            values |= dict(open_on_all_ranks(folder.child(name), exchange, options))
+    is_hub_format = isinstance(source, Checkpoint) and source.format in ("safetensors", "torch")
     return StoredModel(opened.name, values, None in opened.modules, is_hub_format, folder)
 
 
@@ -133,38 +145,37 @@ def configs_at(path: str | os.PathLike[str], options: Options) -> StoredModel:
     return StoredModel(folder.path, {}, False, False, folder)
 
 
-def is_repository_id(source: Any) -> bool:
-    """As for `from_pretrained`, a local path of the same name comes first."""
-    return isinstance(source, str) and bool(_REPOSITORY_ID.fullmatch(source)) and not os.path.lexists(source)
+def _storage_of(source: PathLike, where: HubLocation, options: Options) -> Storage:
+    """As for `from_pretrained`, a local path comes before a repository of the same name."""
+    if isinstance(source, str) and source.startswith("hf://") and where.revision is None:
+        storage: Storage = HubStorage(source, options, where.token)
+    elif isinstance(source, str) and _REPOSITORY_ID.fullmatch(source) and not os.path.lexists(source):
+        storage = HubStorage.of(_with_owner(source, where.token), options, revision=where.revision, token=where.token)
+    elif where.revision is None:
+        storage = storage_at(source, options)
+    else:
+        raise SettingError("revision is for a repository id, and the source is a path or a URL.")
+    return storage.child(where.subfolder.strip("/")) if where.subfolder else storage
 
 
-def _path_of(source: str | os.PathLike[str], where: HubLocation) -> str:
-    path = os.fspath(source)
-    if is_repository_id(source):
-        from huggingface_hub import snapshot_download
-
-        wanted = ["*.json", "*.safetensors"]
-        path = snapshot_download(path, revision=where.revision, token=where.token, allow_patterns=wanted)
-    elif where.revision is not None:
-        raise SettingError(f"revision is for a repository id, and {shown(path)} is a path.")
-    return f"{path.rstrip('/')}/{where.subfolder}" if where.subfolder else path
-
-
-def _storage_of(source: str | os.PathLike[str], where: HubLocation, options: Options) -> Storage:
-    return storage_at(_path_of(source, where), options)
+def _with_owner(repository: str, token: str | bool | None) -> str:
+    """The Hub's oldest models, such as gpt2, are still known by a name without their owner."""
+    if "/" in repository:
+        return repository
+    try:
+        return str(required_package("huggingface_hub").model_info(repository, token=token).id)
+    except Exception as error:
+        raise CheckpointNotFoundError(
+            f"There is no folder {shown(repository)}, and the Hub gave no model of that name ({type(error).__name__}). "
+            "A repository id has the form owner/name."
+        ) from None
 
 
-def _weights_in(folder: Storage, variant: str | None) -> str:
+def _weights_in(folder: Storage, variant: str | None) -> Storage:
     """The path to open for a folder's weights."""
     if variant is None:
-        return folder.path
+        return folder
     names = [name.format(variant) for name in _VARIANT_FILES]
     if found := next(filter(folder.exists, names), None):
-        return folder.name(found)
+        return folder.child(found)
     raise CheckpointNotFoundError(f"{shown(folder.path)} has no variant {variant!r}: none of {listed(names)} is there.")
-
-
-def _require_same(ranks: list[Any], checkpoint: Checkpoint) -> None:
-    for rank, seen in enumerate(ranks):
-        if seen != ranks[0]:
-            raise RankError(f"Ranks 0 and {rank} see different files at {shown(checkpoint.path)}.")

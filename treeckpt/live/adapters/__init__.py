@@ -7,6 +7,7 @@ from treeckpt.live.adapters.deepspeed import DeepSpeedAdapter
 from treeckpt.live.adapters.fsdp import Fsdp1Adapter, Fsdp2Adapter
 from treeckpt.live.adapters.libraries import TorchaoAdapter, TorchdataAdapter
 from treeckpt.live.adapters.omegaconf import OmegaConfAdapter
+from treeckpt.live.adapters.transformers import TransformersAdapter
 from treeckpt.live.adapters.tutel import TutelAdapter
 
 _ADAPTERS = (
@@ -17,6 +18,7 @@ _ADAPTERS = (
     TorchdataAdapter(),
     TorchaoAdapter(),
     OmegaConfAdapter(),
+    TransformersAdapter(),
 )
 
 

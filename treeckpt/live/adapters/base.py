@@ -65,5 +65,13 @@ class Adapter:
         """A tensor subclass to restore a slot into, for an optimizer that has yet to make its own."""
         return None
 
+    def unsound_buffers(self, module: nn.Module, prefixes: Prefixes) -> Iterable[str]:
+        """The non-persistent buffers that the framework can tell to be wrong, such as those that `to_empty` left."""
+        return ()
+
+    def mismatch_advice(self, prefixes: Prefixes, format: str | None) -> str | None:
+        """What to add to the error when a checkpoint of this format does not fit a module."""
+        return None
+
     def before_restore(self, modules: Sequence[nn.Module], tensors: Sequence[Any]) -> None:
         """Drop any copies of these modules' parameters and these tensors, which would hide the new values."""
