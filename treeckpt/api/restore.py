@@ -90,7 +90,7 @@ def restore(
         captured = capture(template, exchange.rank, is_template=True, keep_lists=True)
         opened = open_source(source, at, captured, exchange, options, read=True)
         planned = plan_restore(captured, opened, rules)
-        with _advice_on_mismatch(captured, opened.format):
+        with _advice_on_mismatch(captured, getattr(opened, "format", None)):
             verdict = agree(planned, opened, rules, exchange, read=True)
         progress.is_changing = changes_template(planned)
         shared = SharedReads.of(opened, exchange, options) if options.share_reads else None

@@ -161,8 +161,8 @@ class WholeResults:
         if list(map(_form_text, tensors)) != list(map(_form_text, forms)) or any(one.is_meta for one in tensors):
             raise MismatchError(
                 f"The function of map_whole returned {listed(map(_form_text, tensors))} for a "
-                f"{listed(map(described, sources))}. It must return real tensors like those that it gave for a meta one: "
-                f"{listed(map(_form_text, forms))}."
+                f"{listed(map(described, sources))}. It must return real tensors like those that it gave for "
+                f"a meta one: {listed(map(_form_text, forms))}."
             )
         return [to_bits(_compact(tensor.detach().cpu().resolve_conj().resolve_neg())) for tensor in tensors]
 

@@ -57,9 +57,15 @@ def unsound_buffers(module: nn.Module, at: str) -> list[str]:
         live = table[key]
         if live.is_meta or live.shape != expected.shape or not torch.equal(expected, made[1][name]):
             continue
-        if not _is_close(live.cpu(), expected) and not private.changes_with_length(copy.live_owner(name), key):
+        if not _is_close(live.cpu(), expected) and not _changes_with_length(copy.live_owner(name), key):
             unsound.append(name)
     return unsound
+
+
+def _changes_with_length(module: Any, buffer: str) -> bool:
+    """Whether a rotary embedding computes this buffer again for long inputs, and so has no one right value for it."""
+    kinds = str(getattr(module, "rope_type", ""))
+    return buffer.endswith("inv_freq") and "original" not in buffer and ("dynamic" in kinds or "longrope" in kinds)
 
 
 def _is_close(live: torch.Tensor, expected: torch.Tensor) -> bool:

@@ -135,12 +135,6 @@ def initialise(model: Any, wanted: Collection[torch.Tensor]) -> None:
     model.initialize_weights()
 
 
-def changes_with_length(module: Any, buffer: str) -> bool:
-    """Whether a rotary embedding computes this buffer again for long inputs, and so has no one right value for it."""
-    kinds = str(getattr(module, "rope_type", ""))
-    return buffer.endswith("inv_freq") and "original" not in buffer and ("dynamic" in kinds or "longrope" in kinds)
-
-
 def mark_initialised(model: nn.Module) -> None:
     """Keep a later `init_weights`, such as that of a model built around this one, from overwriting it."""
     for part in (*model.modules(), *model.parameters(), *model.buffers()):
