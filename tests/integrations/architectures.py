@@ -48,12 +48,24 @@ _SIZES = {
     11: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num",
     2: "num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group first_k_dense_replace",
-    128: "vocab_size vocab_size_per_layer_input decoder_vocab_size max_position_embeddings n_positions",
+    128: "unpadded_vocab_size encoder_hash_byte_group_vocab vocab_size vocab_size_per_layer_input decoder_vocab_size max_position_embeddings n_positions",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth"}
 _MOST_PARAMETERS = 40_000_000
-SETTINGS = {}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8}
+SETTINGS = {
+    "BambaForCausalLM": _MAMBA,
+    "GraniteMoeHybridForCausalLM": _MAMBA,
+    "DbrxForCausalLM": {"attn_config": {"rope_theta": 1e4}},
+    "Dots1ForCausalLM": {"n_routed_experts": 11, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "HunYuanDenseV1ForCausalLM": {"head_dim": 8},
+    "HunYuanMoEV1ForCausalLM": {"head_dim": 8},
+    "Lfm2MoeForCausalLM": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
+    "Mamba2ForCausalLM": {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1},
+    "MinistralForCausalLM": {"head_dim": 8},
+    "NemotronForCausalLM": {"num_key_value_heads": 4},
+}
 """For the classes whose default config does not build once it is shrunk, what else to set."""
 
 
@@ -80,12 +92,21 @@ def shrunk(settings, depth):
     return result
 
 
+def _default_settings(config_class, name):
+    try:
+        settings = config_class().to_dict()
+    except Exception:  # Some have defaults that they refuse themselves.
+        settings = config_class(**deepcopy(SETTINGS.get(name, {}))).to_dict()
+    for key, value in SETTINGS.get(name, {}).items():
+        settings[key] = (settings.get(key) or {}) | value if isinstance(value, dict) else value
+    return settings
+
+
 def tiny_model(name):
     kind, failure = getattr(transformers, name), None
-    for depth in (4, None):
+    for depth in (4, 10, None):
         try:
-            settings = shrunk(kind.config_class(**SETTINGS.get(name, {})).to_dict(), depth)
-            config = kind.config_class.from_dict(settings | SETTINGS.get(name, {}))
+            config = kind.config_class.from_dict(shrunk(_default_settings(kind.config_class, name), depth))
             with torch.device("meta"):
                 count = kind(deepcopy(config)).num_parameters()
             if count > _MOST_PARAMETERS:

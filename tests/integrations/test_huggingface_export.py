@@ -16,7 +16,7 @@ from treeckpt.integrations.huggingface import export
 
 def test_shards_and_their_index_load_in_transformers(tmp_path):
     model = mixtral()
-    export({"model": torch.compile(model), "loader": object()}, tmp_path, at="model", max_shard_bytes=100_000)
+    export({"model": torch.nn.DataParallel(model), "loader": object()}, tmp_path, at="model", max_shard_bytes=100_000)
     assert model.config.architectures is None and model.training
     assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 3
     assert_same_tensors(tensors(MixtralForCausalLM.from_pretrained(tmp_path)), tensors(model))

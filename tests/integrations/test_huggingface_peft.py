@@ -54,9 +54,8 @@ def adapted(folder, name="lora", seed=1):
 
 
 def adapted_on_meta(folder, name="lora"):
-    with torch.device("meta"):
-        base = on_meta(MixtralForCausalLM if name == "experts" else LlamaForCausalLM, folder)
-        return peft.get_peft_model(base, deepcopy(CONFIGS[name]))
+    base = on_meta(MixtralForCausalLM if name == "experts" else LlamaForCausalLM, folder)
+    return peft.get_peft_model(base, deepcopy(CONFIGS[name]))
 
 
 @pytest.mark.parametrize("name", CONFIGS)

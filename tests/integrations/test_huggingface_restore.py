@@ -32,7 +32,7 @@ def test_garbage_is_found_within_other_modules():
     for buffer in model["policy"].buffers():
         buffer.zero_()
     with pytest.warns(treeckpt.CheckpointWarning, match=ROTARY.format("net.policy.base_model.model.")) as caught:
-        treeckpt.restore({"net": torch.compile(model)}, {"net": dict(build().state_dict())})
+        treeckpt.restore({"net": torch.nn.DataParallel(model)}, {"net": dict(build().state_dict())})
     assert "reference" not in str(caught[0].message)
 
 

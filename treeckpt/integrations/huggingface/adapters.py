@@ -154,11 +154,13 @@ def merged(copy: ModelCopy, arrays: Mapping[str, LazyArray]) -> Arrays:
         inside = {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}
         inner, added = private.without_adapters(layer)
         places = {name: added + name for name in inner.state_dict()}
-        if lacking := [start + name for name in layer.state_dict() if name not in inside]:
+        copies = private.trained_copies(layer)
+        chosen = next((copies[adapter] for adapter in layer.active_adapters if adapter in copies), added)
+        needed = [chosen + name for name in places] if copies else layer.state_dict()
+        if lacking := [start + name for name in needed if name not in inside]:
             raise MismatchError(f"The source lacks {listed(lacking)}, which merging needs.")
-        if copies := private.trained_copies(layer):
-            source = next((copies[adapter] for adapter in layer.active_adapters if adapter in copies), added)
-            results |= {start + place: inside[source + name] for name, place in places.items()}
+        if copies:
+            results |= {start + place: inside[chosen + name] for name, place in places.items()}
         else:
             like = {name: meta_like(inside[place]) for name, place in places.items()}
             computed = on_whole_tensors(partial(_merge_layer, layer, start), inside, whole, like)

@@ -62,7 +62,8 @@ def _with_adapter(config: Any, stored: StoredModel, options: Options) -> Any:
     plain = deepcopy(config)
     if isinstance(getattr(config, "init_lora_weights", None), str):  # Some ways need the base's values.
         plain.init_lora_weights = True
-    with torch.device("meta"):
+    # Prompt learning makes a tensor of indices that is in no state dict, and that the export needs.
+    with torch.random.fork_rng(devices=[]), torch.device("cpu" if config.is_prompt_learning else "meta"):
         model: Any = required_package("peft").get_peft_model(base, plain)
     if hasattr(config, "init_lora_weights"):
         model.active_peft_config.init_lora_weights = config.init_lora_weights

@@ -10,14 +10,14 @@ import torch
 
 from treeckpt.errors import MismatchError, UnsupportedLeafError, shown
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.adapters import ADAPTER_PREFIX, adapter_names, adapter_values
+from treeckpt.integrations.huggingface.adapters import adapter_names, adapter_values
 from treeckpt.integrations.huggingface.conversions import from_hub
 from treeckpt.integrations.huggingface.lazy_tensor import cast_array
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, tensors_of
 from treeckpt.integrations.huggingface.sources import ADAPTER_CONFIG, CONFIG, StoredModel
 from treeckpt.tree.leaf import LazyArray, fingerprint, known_equal
 
-_PEFT_STARTS = (ADAPTER_PREFIX, "prompt_", "prefix_task_")
+_PEFT_STARTS = ("base_model.", "prompt_", "prefix_task_")
 
 
 @dataclass
