@@ -64,6 +64,28 @@ SETTINGS = {
     "Lfm2MoeForCausalLM": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "Mamba2ForCausalLM": {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1},
     "MinistralForCausalLM": {"head_dim": 8},
+    "CohereCompassForCausalLM": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "Dots3NoteForCausalLM": {"per_layer_config": {}},
+    "Gemma4AssistantForCausalLM": {
+        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    },
+    "Kolibri1_1ForCausalLM": {"index_num_heads": 1},
+    "Qwen4ExpForCausalLM": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 256,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
+    "ReformerModelWithLMHead": {"is_decoder": True, "axial_pos_embds_dim": [16, 16]},
+    "XLNetLMHeadModel": {"d_head": 8},
+    "EsmForMaskedLM": {"vocab_size": 33},
+    "Ernie4_5_VLMoeForConditionalGeneration": {
+        "text_config": {
+            "moe_intermediate_size": [16, 8],
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]},
+        }
+    },
     "NemotronForCausalLM": {"num_key_value_heads": 4},
 }
 """For the classes whose default config does not build once it is shrunk, what else to set."""
