@@ -48,7 +48,8 @@ _SIZES = {
     11: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num",
     2: "num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group first_k_dense_replace",
-    128: "unpadded_vocab_size encoder_hash_byte_group_vocab vocab_size vocab_size_per_layer_input decoder_vocab_size max_position_embeddings n_positions",
+    128: "unpadded_vocab_size encoder_hash_byte_group_vocab "
+    "vocab_size vocab_size_per_layer_input decoder_vocab_size max_position_embeddings n_positions",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _DEPTHS = {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers", "depth"}
@@ -166,6 +167,8 @@ def check(name, folder):
     for tensor in tensors(emptied).values():
         tensor.fill_(1)
     assert_same_model(huggingface.load(emptied, folder / "new"), expected)
+    halved = huggingface.load(on_meta(type(model), folder / "new", dtype=torch.bfloat16), folder / "new")
+    assert_same_model(halved, type(model).from_pretrained(folder / "new", dtype=torch.bfloat16))
 
 
 def main(names):

@@ -18,13 +18,15 @@ def test_shards_and_their_index_load_in_transformers(tmp_path):
     model = mixtral()
     export({"model": torch.nn.DataParallel(model), "loader": object()}, tmp_path, at="model", max_shard_bytes=100_000)
     assert model.config.architectures is None and model.training
-    assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 3
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert len(set(index["weight_map"].values())) > 3
+    assert index["metadata"] == {"total_parameters": model.num_parameters(), "total_size": 4 * model.num_parameters()}
     assert_same_tensors(tensors(MixtralForCausalLM.from_pretrained(tmp_path)), tensors(model))
 
 
 def test_a_dtype_converts_the_weights_and_the_config(tmp_path):
     model = mixtral()
-    export(model, tmp_path / "ours", dtype=torch.bfloat16)
+    export({"model": model, "step": 1}, tmp_path / "ours", dtype=torch.bfloat16)
     assert model.dtype == torch.float32
     model.to(torch.bfloat16).save_pretrained(tmp_path / "theirs")
     assert_same_folder(tmp_path / "ours", tmp_path / "theirs")

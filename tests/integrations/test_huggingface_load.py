@@ -220,6 +220,11 @@ def test_subfolders_variants_and_files_pick_the_weights(tmp_path):
         assert_same_tensors(tensors(load(llama(9), source, **arguments)), tensors(llama(seed)))
     with pytest.raises(treeckpt.CheckpointNotFoundError, match="no variant 'fp16'"):
         load(llama(), tmp_path / "text", variant="fp16")
+    (tmp_path / "text/config.json").write_text('{"transformers_weights": "model.one.safetensors"}')
+    assert_same_tensors(tensors(load(llama(9), tmp_path / "text")), tensors(llama(2)))
+    (tmp_path / "text/config.json").write_text('{"transformers_weights": "../old/pytorch_model.bin"}')
+    with pytest.raises(treeckpt.CorruptCheckpointError, match="outside its folder"):
+        load(llama(), tmp_path / "text")
 
 
 def test_native_checkpoints_and_trees_load_too(tmp_path):

@@ -45,6 +45,7 @@ DEFINING_MODULES = [
     "accelerate.accelerator",
     "accelerate.data_loader",
 ]
+OF_TREECKPT = {"_stored"}
 OF_TORCH = {"_C", "_disabled_torch_function_impl", "_make_wrapper_subclass", "_version"}
 TABLES_OF_A_MODULE = {"_modules", "_parameters", "_buffers"}
 
@@ -59,7 +60,9 @@ def resolved(name):
 def foreign_attributes(tree):
     """The names with one leading underscore that are taken from anything but `self`."""
     nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr))
-    return {node.attr for node in nodes if ast.unparse(node.value) != "self"} - OF_TORCH - TABLES_OF_A_MODULE
+    return (
+        {node.attr for node in nodes if ast.unparse(node.value) != "self"} - OF_TREECKPT - OF_TORCH - TABLES_OF_A_MODULE
+    )
 
 
 def test_the_modules_and_classes_exist():

@@ -106,12 +106,16 @@ def stages_of_a_pipeline_load_their_layers(folder):
     model.model.layers[dist.get_rank() % 2] = torch.nn.Identity()
     own = tensors(load(model, folder / "mixtral"))
     assert_same_tensors(own, {name: expected[name] for name in own})
+    model = on_meta(LlamaForCausalLM, folder / "tied")
+    if dist.get_rank():  # The head's one value is stored under the name of the first stage's embedding.
+        model.model.embed_tokens = None
+    assert torch.equal(load(model, folder / "tied").lm_head.weight, llama(tie_word_embeddings=True).lm_head.weight)
 
 
 def ranks_fail_together(folder):
     with pytest.raises(treeckpt.CheckpointError, match="nowhere"):
         load(llama(), folder / ("nowhere" if dist.get_rank() == 1 else "base"))
-    with pytest.raises(treeckpt.MismatchError, match="tie_word_embeddings=False before you shard"):
+    with pytest.raises(treeckpt.MismatchError, match="a parameter of its own before you shard"):
         load(sharded(on_meta(LlamaForCausalLM, folder / "tied")), folder / "base")
 
 

@@ -8,6 +8,7 @@ from transformers import LlamaForCausalLM, MixtralForCausalLM
 import treeckpt
 from tests.integrations import architectures
 from tests.integrations.hub_models import llama, mixtral, on_meta
+from treeckpt.integrations.huggingface import load
 
 ROTARY = r"differ from a new model's, as after to_empty: {0}model.rotary_emb.inv_freq, {0}model.rotary_emb.original"
 
@@ -68,3 +69,6 @@ def test_only_a_mismatch_with_the_files_of_the_hub_points_to_load(tmp_path):
         with pytest.raises(treeckpt.MismatchError) as caught:
             treeckpt.restore(template, source)
         assert ("huggingface.load(model, source)" in str(caught.value)) == points
+    with pytest.raises(treeckpt.MismatchError) as caught:
+        load(llama(), tmp_path / "hub")
+    assert "huggingface.load" not in str(caught.value)

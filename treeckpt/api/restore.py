@@ -31,7 +31,7 @@ from treeckpt.restoring.execute import (
 from treeckpt.restoring.matching import Globs, Rules
 from treeckpt.restoring.planner import plan_restore
 from treeckpt.restoring.shared_reads import SharedReads
-from treeckpt.restoring.source import open_source
+from treeckpt.restoring.source import Source, open_source
 from treeckpt.saving import background
 from treeckpt.saving.overlap import finish_overlapped_copy
 from treeckpt.tree.plan import Plan
@@ -90,7 +90,7 @@ def restore(
         captured = capture(template, exchange.rank, is_template=True, keep_lists=True)
         opened = open_source(source, at, captured, exchange, options, read=True)
         planned = plan_restore(captured, opened, rules)
-        with _advice_on_mismatch(captured, getattr(opened, "format", None)):
+        with _advice_on_mismatch(captured, opened):
             verdict = agree(planned, opened, rules, exchange, read=True)
         progress.is_changing = changes_template(planned)
         shared = SharedReads.of(opened, exchange, options) if options.share_reads else None
@@ -141,13 +141,13 @@ def _conclude(ranks: list[None]) -> None:
 
 
 @contextlib.contextmanager
-def _advice_on_mismatch(template: Capture, format: str | None) -> Iterator[None]:
-    """A framework may know why its models do not fit files of a format."""
+def _advice_on_mismatch(template: Capture, source: Source) -> Iterator[None]:
+    """A framework may know why its models do not fit a source that was not saved from a live module."""
     try:
         yield
     except MismatchError as error:
-        modules = [node.submodules for node in template.nodes_of(ModuleNode)]
-        advice = {adapter.mismatch_advice(module, format) for adapter in adapters_in_use() for module in modules}
+        modules = [] if source.modules else [node.submodules for node in template.nodes_of(ModuleNode)]
+        advice = {adapter.mismatch_advice(module) for adapter in adapters_in_use() for module in modules}
         error.args = ("\n".join([str(error), *sorted(filter(None, advice))]),)
         raise
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from torch import nn
 from treeckpt.api.export import FilesOf, export_target, run_export
 from treeckpt.errors import CheckpointExistsError, MismatchError, SettingError, UnsupportedLeafError, listed, shown
 from treeckpt.formats.exports import safetensors
-from treeckpt.formats.exports.files import ExportFiles, ExportTarget
+from treeckpt.formats.exports.files import ExportFiles, ExportTarget, IndexWriter
 from treeckpt.integrations.huggingface import private
 from treeckpt.integrations.huggingface.adapters import adapter_file, merged, require_original_base, require_unmerged
 from treeckpt.integrations.huggingface.building import meta_model
@@ -58,7 +60,7 @@ def export(
     Args:
         source: A transformers or PEFT model, which may be sharded and wrapped. Or a checkpoint of one: a path, a
             repository id, a `Checkpoint` or any tree.
-        at: The path of the model within the source. A checkpoint that has one module needs none.
+        at: The path of the model within the source. By default it is the one module there, or the one at `"model"`.
         config: For a checkpoint, what it is of: a transformers config, a PEFT config, a model on the meta device, or a
             folder or repository that has a config. By default it is the config beside the checkpoint.
         tokenizer: A tokenizer or a processor, whose files are written too.
@@ -100,6 +102,8 @@ def _require_settings(at: Any, dtype: Any, max_shard_bytes: Any, merge_adapters:
 
 def _live_model(source: Any, at: str | None) -> nn.Module | None:
     """The module at a path of a live tree, if there is one."""
+    if at is None and isinstance(source, dict) and isinstance(source.get("model"), nn.Module):
+        at = "model"
     for key in at.split(".") if at else ():
         children = source._modules if isinstance(source, nn.Module) else source
         source = children.get(key) if isinstance(children, dict) else None
@@ -234,6 +238,8 @@ class HubExport:
         in_float32 = private.kept_in_float32(model, dtype, own)
         own = {name: array if name in in_float32 else self._cast(array) for name, array in own.items()}
         files = safetensors.files(to_hub(own, model), safetensors.target(Path()), None, self._max_shard_bytes)
+        if files.index is not None:
+            files = dataclasses.replace(files, index=(files.index[0], partial(_index, files.index[1], model)))
         return dataclasses.replace(files, companions=self._tokenizer | _config_files(model, dtype))
 
     def _base_arrays(self, model: Any, arrays: Mapping[str, LazyArray]) -> Arrays:
@@ -267,6 +273,13 @@ def _arrays_in(tree: Any) -> Arrays:
     if others := [path for path, value in leaves.items() if not isinstance(value, LazyArray)]:
         raise UnsupportedLeafError(f"The Hub's files hold only plain tensors, and not {listed(others)}.")
     return leaves
+
+
+def _index(plain: IndexWriter, model: Any, names: dict[str, str]) -> bytes:
+    """The index of the shards, with the number of parameters that transformers adds."""
+    index = json.loads(plain(names))
+    index["metadata"]["total_parameters"] = model.num_parameters()
+    return json.dumps(index, indent=2, sort_keys=True).encode() + b"\n"
 
 
 def _config_files(model: Any, dtype: torch.dtype) -> dict[str, bytes]:

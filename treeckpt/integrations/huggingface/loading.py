@@ -78,7 +78,7 @@ def load(
             generation_config = stored.generation_config() if weights.has_base and copy.base.can_generate() else None
             exchange.agree(None, len)
         # A checkpoint, unlike a plain tree, has a name for messages.
-        tree = Checkpoint(stored.name, "huggingface", lazy_leaves(weights.values))
+        tree = Checkpoint(stored.name, "huggingface", lazy_leaves(weights.values), _modules=("",))
         template, kept = preparation.template()
         arguments |= {"keep": kept, "inplace": True}
         restore(template, tree, **arguments, options=options)
@@ -115,7 +115,9 @@ class _LoadPreparation:
         copy, rules = self.copy, self._rules
         require_unmerged(copy)
         in_float32 = self._copy_in_float32()
-        weights = weights_for(copy, stored, adapter, lambda name: rules.cast(name) or rules.cast(copy.live_names[name]))
+        weights = weights_for(
+            copy, stored, adapter, lambda name: rules.cast(name) or rules.cast(copy.live_names.get(name, name))
+        )
         values, tensors = weights.values, tensors_of(copy.whole)
         if weights.has_base:
             refuse_quantized(copy.base.config.to_dict(), "The model")
@@ -211,7 +213,8 @@ class _LoadPreparation:
             if own is shared and not can_replace:
                 raise MismatchError(
                     f"The source has different values for {shown(target)} and {shown(source)}, which this model ties. "
-                    "Nothing was changed. Build it with tie_word_embeddings=False before you shard or wrap it."
+                    f"Nothing was changed. Give {shown(target)} a parameter of its own before you shard or wrap the "
+                    "model, as tie_word_embeddings=False does."
                 )
             if own is shared:
                 self._replace(names[0], nn.Parameter(own.detach().clone(), own.requires_grad))
@@ -219,7 +222,7 @@ class _LoadPreparation:
             self._undo.callback(live_ties.__setitem__, target, live_ties.pop(target))
             self.warnings.append(
                 f"The source has different values for {shown(target)} and {shown(source)}, so they are not tied, "
-                "as after from_pretrained. Set tie_word_embeddings=False in the config."
+                "as after from_pretrained."
             )
 
     def _replace(self, name: str, tensor: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from treeckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, SettingError, listed, shown
+from treeckpt.formats.files import leads_outside
 from treeckpt.integrations.huggingface import private
 from treeckpt.integrations.huggingface.packages import required_package
 from treeckpt.options import MiB, Options
@@ -90,6 +91,11 @@ def read_json(folder: Storage, name: str) -> dict[str, Any] | None:
     return content
 
 
+def _is_file(storage: Storage) -> bool:
+    """A web server may answer for a folder too, so there the name must be that of a file."""
+    return bool(storage.is_local or _WEIGHT_FILE.fullmatch(storage.path)) and storage.exists("")
+
+
 def _has_file(folder: Storage, name: str) -> bool:
     try:
         return folder.exists(name)
@@ -111,7 +117,7 @@ def open_model(
         background.finish()  # It may be replacing this very checkpoint.
         storage = _storage_of(source, where, options)
         storage.pin(exchange.agree(None, lambda _: storage.pinned()))
-        if _WEIGHT_FILE.fullmatch(storage.path) and storage.exists(""):
+        if _is_file(storage):
             if where.variant is not None:
                 raise SettingError(f"variant picks a file in a folder, and {shown(storage.path)} is a file.")
             # In Hugging Face's cache, a file is a link to a folder that has no config.
@@ -124,7 +130,7 @@ def open_model(
         raise SettingError("revision, subfolder and variant pick files, so they are for a repository id or a path.")
     elif isinstance(source, Checkpoint):
         storage = storage_at(source.path, options)
-        folder = storage.at(posixpath.dirname(source.path)) if _WEIGHT_FILE.fullmatch(source.path) else storage
+        folder = storage.at(posixpath.dirname(source.path)) if _is_file(storage) else storage
 
     opened = source_of(source, exchange.rank, at)
     if at is None and None not in opened.modules and (len(opened.modules) == 1 or "model" in opened.modules):
@@ -173,6 +179,10 @@ def _with_owner(repository: str, token: str | bool | None) -> str:
 
 def _weights_in(folder: Storage, variant: str | None) -> Storage:
     """The path to open for a folder's weights."""
+    if named := (read_json(folder, CONFIG) or {}).get("transformers_weights"):
+        if not isinstance(named, str) or leads_outside(named):
+            raise CorruptCheckpointError(f"{shown(folder.name(CONFIG))} names {named!r}, which is outside its folder.")
+        return folder.child(named)
     if variant is None:
         return folder
     names = [name.format(variant) for name in _VARIANT_FILES]

@@ -66,6 +66,10 @@ def weights_for(copy: ModelCopy, stored: StoredModel, adapter: str, cast: Callab
         return cast_array(array, dtype) if cast(name) else array
 
     values, extra = from_hub(stored.values, copy.base, conversions, prepare)
+    stored_names = {renamed: name for name, renamed in extra.items()}
+    for target, source in private.declared_ties(copy.base).items():
+        if target in state and target not in values and source in stored_names:  # It is another pipeline stage's.
+            values[target] = prepare(target, stored.values[stored_names[source]])
     reported = private.not_ignored_on_load(copy.base, (), extra.values())[1]
     return ModelWeights(
         {copy.live_names.get(name, name): value for name, value in values.items()},

@@ -69,8 +69,8 @@ class Adapter:
         """The non-persistent buffers that the framework can tell to be wrong, such as those that `to_empty` left."""
         return ()
 
-    def mismatch_advice(self, prefixes: Prefixes, format: str | None) -> str | None:
-        """What to add to the error when a checkpoint of this format does not fit a module."""
+    def mismatch_advice(self, prefixes: Prefixes) -> str | None:
+        """What to add to the error when a module does not fit another tool's files, or a plain tree."""
         return None
 
     def before_restore(self, modules: Sequence[nn.Module], tensors: Sequence[Any]) -> None:

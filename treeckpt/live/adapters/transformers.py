@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterable
 
 from torch import nn
@@ -20,17 +21,16 @@ class TransformersAdapter(Adapter):
         for start in self._outermost_models(prefixes):
             # The restore has succeeded. A model or a version of transformers that this cannot judge must not undo that.
             with contextlib.suppress(Exception):
-                from treeckpt.integrations.huggingface.initialising import unsound_buffers
-
-                names += unsound_buffers(module, start[:-1])
+                initialising = importlib.import_module("treeckpt.integrations.huggingface.initialising")
+                names += initialising.unsound_buffers(module, start[:-1])
         return names
 
-    def mismatch_advice(self, prefixes: Prefixes, format: str | None) -> str | None:
-        if format not in ("safetensors", "torch") or not self._outermost_models(prefixes):
+    def mismatch_advice(self, prefixes: Prefixes) -> str | None:
+        if not self._outermost_models(prefixes):
             return None
         return (
-            "The Hub's files may name and arrange tensors unlike the model. "
-            "treeckpt.integrations.huggingface.load(model, source) converts them as from_pretrained does."
+            "If these are the Hub's files, which may name and arrange tensors unlike the model, use "
+            "treeckpt.integrations.huggingface.load(model, source). It converts them as from_pretrained does."
         )
 
     def _outermost_models(self, prefixes: Prefixes) -> list[str]:
