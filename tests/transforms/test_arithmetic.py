@@ -64,6 +64,7 @@ def test_numbers_on_either_side(function):
         assert_like_torch(function, number, values((37,), dtype))
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_a_complex_number_over_a_real_array():
     for dtype in torch.float16, torch.float32:
         assert_like_torch(operator.truediv, 1j, values((37,), dtype))

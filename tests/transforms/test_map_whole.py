@@ -49,6 +49,17 @@ def test_an_adapter_is_merged_from_lazy_arrays(tmp_path):
     assert_same(merged["w"].read(), w + b @ (a * 2))
 
 
+def test_operators_in_the_function_take_lazy_arrays_on_either_side(tmp_path):
+    w, delta = counting(4, 3), counting(3, start=1)
+    saved = stored({"w": w, "delta": delta}, tmp_path)
+
+    def function(weight, other):
+        return [weight / other, other - weight, (weight - other).abs()]
+
+    result = T.map_whole(saved, "w", lambda weight: function(weight, saved["delta"]))
+    assert_same(treeckpt.restore(None, result["w"]), function(w, delta))
+
+
 @pytest.mark.parametrize("verb", ["restore", "save", "export"])
 def test_each_array_is_computed_once_though_few_fit_in_the_cache(verb, tmp_path, monkeypatch):
     monkeypatch.setattr(whole, "_LEAST_KEPT_BYTES", 0)

@@ -14,7 +14,6 @@ from treeckpt.layout.box import Box, Shape
 from treeckpt.layout.chunks import fit
 from treeckpt.options import MiB
 from treeckpt.tree.bits import Bits, carrier, dtype_name, from_bits, to_bits
-from treeckpt.tree.buffers import buffers_not_counted as buffers_not_counted
 from treeckpt.tree.buffers import lend_buffers
 from treeckpt.tree.leaf import LazyArray, MeshSharding, described
 from treeckpt.tree.memory import NumpyArray, TensorArray

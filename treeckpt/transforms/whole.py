@@ -6,7 +6,7 @@ import collections
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import optree
@@ -16,13 +16,14 @@ from torch.overrides import TorchFunctionMode
 from treeckpt.errors import MismatchError, SettingError, UnsupportedLeafError, listed, refuse, shown
 from treeckpt.layout.box import Box, Shape
 from treeckpt.options import MiB, Options
-from treeckpt.transforms.derived import DerivedArray, buffers_not_counted
+from treeckpt.transforms.derived import DerivedArray
 from treeckpt.transforms.leaves import array_of, is_composite, leaves_of, noting, with_replaced
 from treeckpt.transforms.replacement import TransformCache
 from treeckpt.tree.bits import Bits, dtype_name, empty_bits, from_bits, to_bits
+from treeckpt.tree.buffers import buffers_not_counted
 from treeckpt.tree.globs import Globs, globs_in, matching
 from treeckpt.tree.leaf import LazyArray, described, fill_tasks
-from treeckpt.tree.paths import NAMESPACE, Entry, entry_list
+from treeckpt.tree.paths import Entry, entry_list, map_tree
 from treeckpt.workers import run_tasks
 
 _LEAST_KEPT_BYTES = 64 * MiB
@@ -42,11 +43,12 @@ def map_whole(tree: Any, glob: Globs, fn: Callable[[torch.Tensor], Any]) -> Any:
         raise SettingError(f"map_whole takes a tree, a glob and then a function, not {fn!r}.")
     leaves, made, results = leaves_of(tree), TransformCache(), WholeResults()
     trial = cache(lambda shape, dtype: _trial(fn, shape, dtype))
+    eager = partial(_call_eagerly, fn)
 
     def make(array: LazyArray) -> list[LazyArray]:
         if sum(box.size for box in array.local_boxes()) < Box.whole(array.shape).size:
             raise MismatchError("part of it lies on another rank. Use gather, or save it and open the checkpoint")
-        return results.arrays_for(WholeCall(fn, [array], [form for _, form in trial(array.shape, array.dtype)]))
+        return results.arrays_for(WholeCall(eager, [array], [form for _, form in trial(array.shape, array.dtype)]))
 
     replaced, faults = {}, list[str]()
     for path, entry in matching(leaves, [glob]).items():
@@ -180,11 +182,30 @@ def _form_text(value: Any) -> str:
     return f"{dtype_name(value.dtype)}{list(value.shape)}"
 
 
+class _OperatorsRead(TorchFunctionMode):
+    """Makes `tensor + leaf` a tensor, as it is in the trial, where the leaf stands for a meta tensor."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _read(function(*args, **(kwargs or {})))
+
+
+def _read(value: Any) -> Any:
+    return value.read() if isinstance(value, LazyArray) else value
+
+
+def _call_eagerly(fn: Callable[[torch.Tensor], Any], tensor: torch.Tensor) -> Any:
+    """Call the user's function, which may combine its tensor with lazy arrays and may return some."""
+    with _OperatorsRead():
+        result = fn(tensor)
+    return map_tree(_read, result)
+
+
 class _OthersOnMeta(TorchFunctionMode):
     """Lets a function combine its meta argument with real tensors and with lazy arrays, which are not read."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        values, spec = optree.tree_flatten((args, kwargs or {}), namespace=NAMESPACE)
+        arguments: Any = (args, kwargs or {})
+        values, spec = optree.tree_flatten(arguments)
         if any(isinstance(one, LazyArray) or (isinstance(one, torch.Tensor) and one.is_meta) for one in values):
             values = [_on_meta(one) for one in values]
         args, kwargs = spec.unflatten(values)
@@ -208,8 +229,8 @@ def _trial(fn: Callable[[torch.Tensor], Any], shape: Shape, dtype: torch.dtype) 
             f"{error}. If it needs values, let it return an empty tensor of the right shape and dtype where "
             "tensor.is_meta"
         ) from error
-    found = entry_list(result)
+    found = [Entry(route, _on_meta(value)) for route, value in entry_list(result)]
     for _, value in found:
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_quantized:
             raise MismatchError(f"the function must return dense tensors, and returned {_form_text(value)}")
-    return [Entry(route, _on_meta(value)) for route, value in found]
+    return found
