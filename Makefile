@@ -4,7 +4,10 @@ TORCH := torch==2.13.0
 PIP := $(BIN)/pip install --quiet $(TORCH)
 BENCHMARKS ?= core asynchronous sharded s3 scaling wide transforms average inspection zero3 export hub_load trainer released
 
-.PHONY: demo test test-integrations test-wheel wheel-steps lint bench
+# The tests start many processes, and each would otherwise compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-integrations test-gpu test-wheel wheel-steps lint bench
 
 demo: .venv/base
 	$(BIN)/treeckpt demo
@@ -14,6 +17,12 @@ test: .venv/dev
 
 test-integrations: .venv/deepspeed
 	$(BIN)/pytest -q -n 2 --dist loadfile -o addopts=-ra tests/integrations
+
+# This installs nothing, since GPU machines often have no network. PYTHON needs treeckpt's dependencies and pytest.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch sees no CUDA device'"
+	$(PYTHON) -m pytest -q --noconftest tests/gpu
+	$(PYTHON) -m tests.benchmarks.accelerator
 
 test-wheel:
 	work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && $(MAKE) --no-print-directory wheel-steps WORK="$$work"
@@ -51,11 +60,12 @@ bench: .venv/bench
 	$(PIP) -e '.[dev]'
 	touch $@
 
-# DeepSpeed's build imports torch, and its own list of dependencies is for GPUs.
+# DeepSpeed's build imports torch. Its own list of dependencies is for GPUs, and so is torchtitan's.
 .venv/deepspeed: .venv/dev
 	$(PIP) -e '.[integrations]'
 	$(PIP) einops hjson msgpack ninja py-cpuinfo pydantic setuptools tqdm wheel
 	DS_ACCELERATOR=cpu $(PIP) --no-deps --no-build-isolation deepspeed==0.20.3
+	$(PIP) --no-deps torchtitan==0.4.0 spmd_types==0.3.1
 	touch $@
 
 .venv/bench: .venv/deepspeed
