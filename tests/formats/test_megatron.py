@@ -1,6 +1,7 @@
 """Megatron-Core's `torch_dist` folders, with the common state in a file or among the DCP's objects."""
 
 import hashlib
+import html
 import json
 import shutil
 
@@ -52,7 +53,7 @@ def test_the_sample_has_its_live_values_and_its_common_state(path, format, tmp_p
 def test_an_iterations_folder_keeps_its_dcp_tree_and_says_that_it_holds_more():
     checkpoint, whole = treeckpt.open(ITERATION), treeckpt.open(ITERATION, format="megatron")
     assert checkpoint.format == "dcp" and len(checkpoint) == 46 and set(checkpoint) < set(whole)
-    assert 'format="megatron"' in repr(checkpoint) and "format=&quot;megatron&quot;" in checkpoint._repr_html_()
+    assert all('format="megatron"' in html.unescape(view) for view in (repr(checkpoint), checkpoint._repr_html_()))
     assert "also holds" not in repr(whole)
     with pytest.raises(KeyError, match=r'common\.pt.*format="megatron"'):
         checkpoint["iteration"]
