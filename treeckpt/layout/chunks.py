@@ -68,6 +68,7 @@ def _even(size: int, most: int) -> int:
 
 Ranks = tuple[int, ...]
 _MOST_ZARR_DIMS = 32
+_SCALAR_BYTES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +92,11 @@ class Layout:
         starts, stops = self._corners
         hits = np.flatnonzero(((starts < box.stop) & (stops > box.start)).all(axis=1)).tolist()
         return [(number, part) for number in hits if (part := self.boxes[number].intersect(box))]
+
+    @property
+    def first_writer(self) -> int:
+        """The rank that writes the `zarr.json` of an array with a `chunk`."""
+        return self.writers[0] if self.writers else 0
 
     def written_by(self, rank: int) -> list[tuple[int, Box, int]]:
         """The number, box and size of each block that a rank writes."""
@@ -138,6 +144,8 @@ class LayoutPlanner:
     def __init__(self, options: Options, world_size: int, *, packed: bool = False) -> None:
         self._limit = options.chunk_bytes
         self._packed = packed
+        # Every rank reads every step counter. Spread over the nodes' own disks, they would make it ask every node.
+        self._gathered_bytes = 0 if options.local_copies is None else _SCALAR_BYTES
         self._pack_below = options.pack_below
         if self._pack_below is None:
             self._pack_below = min(MiB * max(1, world_size // 16), options.chunk_bytes // 2)
@@ -159,7 +167,7 @@ class LayoutPlanner:
 
     def _next_turn(self, replicas: Ranks, nbytes: int) -> int:
         """The position, among the replicas, of the one with the least to write."""
-        if len(replicas) == 1:
+        if len(replicas) == 1 or nbytes <= self._gathered_bytes:
             return 0
         if replicas not in self._loads:
             self._loads[replicas] = [(0, turn) for turn in range(len(replicas))]

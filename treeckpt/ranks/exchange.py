@@ -15,6 +15,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch.distributed as dist
@@ -61,6 +62,15 @@ class Exchange:
         The others hear of its failure. If it outlasts the timeout, they return without an error.
         """
         work()
+
+    def mailbox(self) -> tuple[Connection, str]:
+        """For messages from one rank to another: the store, and a prefix for keys that only this call uses."""
+        raise RankError("A process that acts alone has no other rank to ask.")
+
+    @cached_property
+    def resources(self) -> contextlib.ExitStack:
+        """Holds what must stay open for the other ranks until this rank's part in the call has ended."""
+        return contextlib.ExitStack()
 
 
 def _has_default_group() -> bool:
@@ -152,12 +162,14 @@ def open_exchange(options: Options, channel: str, subject: str | None = None) ->
     """
     group = group_of(options)
     if group is None or group.size() == 1:
-        yield Exchange()
+        with (alone := Exchange()).resources:
+            yield alone
         return
     exchange = _StoreExchange(group, channel, options.timeout)
     exchange.join(subject)
     try:
-        yield exchange
+        with exchange.resources:
+            yield exchange
     except BaseException as error:
         exchange.call_off(error)
         with contextlib.suppress(RankError):
@@ -306,6 +318,9 @@ class _StoreExchange(Exchange):
                     break
         if posted is not None:
             raise posted
+
+    def mailbox(self) -> tuple[Connection, str]:
+        return self._store, f"{self._call}/mail"
 
     def post(self, error: CheckpointError) -> None:
         """Make an error the one that the other ranks raise, unless the call has its verdict already."""

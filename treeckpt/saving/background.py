@@ -1,5 +1,6 @@
-"""The one save that a process may have in flight, and what becomes of its failure.
+"""The saves that a process has in flight, and what becomes of their failures.
 
+There is one save in flight at a time. Beside it there may be one to a manager's backing, which can take much longer.
 A failure belongs to the save's owner, which is a manager, or else the plain verbs together. Only the owner raises it.
 """
 
@@ -21,8 +22,12 @@ from treeckpt.errors import CheckpointError, shown
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import group_of
 from treeckpt.saving.cleanup import is_cleaning, start_thread
+from treeckpt.saving.description import TreeToSave
 from treeckpt.saving.pipeline import SaveRequest, logger, open_save
 from treeckpt.saving.snapshot import StagingMemory
+
+MAIN, BACKING = "save", "save to the backing"
+"""The lanes. Each has one save in flight at most, and its own channel between the ranks."""
 
 
 class PendingSave(Future[None]):
@@ -69,22 +74,46 @@ class PendingSave(Future[None]):
             self.raise_unseen()
 
 
+class _Staged:
+    """Staging memory, the snapshot that it holds, and the saves that read that."""
+
+    def __init__(self) -> None:
+        self.memory = StagingMemory()
+        self.tree: TreeToSave | None = None
+        self.readers: list[PendingSave] = []
+
+    def is_free(self) -> bool:
+        return all(pending.done() for pending in self.readers)
+
+
 class _ProcessState:
     def __init__(self) -> None:
         self.turn = threading.RLock()
-        self.staging = StagingMemory()
-        self.last = PendingSave.finished()
+        self.staged: list[_Staged] = []
+        self.last = {MAIN: PendingSave.finished(), BACKING: PendingSave.finished()}
         self.last_by_owner = weakref.WeakKeyDictionary[object, PendingSave]()
         self.unseen: list[PendingSave] = []
         """The saves that may have a failure to report at exit."""
-        self.writer: threading.Thread | None = None
+        self.writers: set[threading.Thread] = set()
+
+    def free_staging(self) -> _Staged:
+        """Memory for a new snapshot. There is a second block only while a save to a backing reads the first."""
+        free = [staged for staged in self.staged if staged.is_free()]
+        for spare in free[1:]:
+            spare.memory.release()
+            self.staged.remove(spare)
+        if not free:
+            self.staged.append(_Staged())
+        chosen = free[0] if free else self.staged[-1]
+        chosen.tree, chosen.readers = None, []
+        return chosen
 
     def last_of(self, owner: object) -> PendingSave:
         return self.last_by_owner.get(self if owner is None else owner) or PendingSave.finished()
 
-    def record(self, pending: PendingSave, owner: object) -> None:
-        self.last = self.last_by_owner[self if owner is None else owner] = pending
-        self.unseen = [*filter(PendingSave.has_unseen_failure, self.unseen), pending]
+    def record(self, pending: PendingSave, owner: object, lane: str) -> None:
+        self.last[lane] = self.last_by_owner[self if owner is None else owner] = pending
+        self.unseen = [*(one for one in self.unseen if not one.done() or one.has_unseen_failure()), pending]
 
 
 _process = _ProcessState()
@@ -92,11 +121,11 @@ _process = _ProcessState()
 
 def is_inside() -> bool:
     """Whether the caller is a callback of the save in flight, which it therefore must not wait for."""
-    return threading.current_thread() is _process.writer or is_cleaning()
+    return threading.current_thread() in _process.writers or is_cleaning()
 
 
-def is_in_flight() -> bool:
-    return not _process.last.done()
+def is_in_flight(lane: str = MAIN) -> bool:
+    return not _process.last[lane].done()
 
 
 def refuse_collective_inside(options: Options) -> None:
@@ -105,52 +134,63 @@ def refuse_collective_inside(options: Options) -> None:
         raise CheckpointError("on_saved runs on rank 0 alone. Pass Options(solo=True) to what it calls.")
 
 
-def finish(owner: object = None) -> PendingSave:
+def finish(owner: object = None, lane: str = MAIN) -> PendingSave:
     """Wait for the save in flight, whoever owns it, and return this owner's last save."""
     if is_inside():
         return PendingSave.finished()
     pending = _process.last_of(owner)
-    _process.last.wait()
+    _process.last[lane].wait()
     return pending
 
 
 def release() -> None:
-    """Free the staging memory, once the save in flight has done with it."""
+    """Free the staging memory, once the saves in flight have done with it."""
     if is_inside():
         return  # Another thread may hold the turn, and be waiting for this one.
     with _process.turn:
         finish()
-        _process.staging.release()
+        finish(lane=BACKING)
+        while _process.staged:
+            _process.staged.pop().memory.release()
 
 
 def start(
-    prepare: Callable[[], SaveRequest],
+    prepare: Callable[[TreeToSave | None], SaveRequest],
     path: object,
     options: Options,
     called: float,
     then: Callable[[], None] | None = None,
     owner: object = None,
+    lane: str = MAIN,
+    follows: PendingSave | None = None,
 ) -> PendingSave:
-    """Take a snapshot of a request, and write it on another thread. Rank 0 calls `then` there, after the commit."""
+    """Take a snapshot of a request, and write it on another thread, where `then` is called after the commit.
+
+    `follows` is a save of the same tree that has just started. This one then shares its snapshot, which `prepare`
+    gets in place of `None`, and is written once that has ended.
+    """
     if is_inside():
         raise CheckpointError("A callback of an asynchronous save cannot start another. Call treeckpt.save there.")
     group = group_of(options)  # The thread must act with today's group, whatever the caller does to it next.
     options = dataclasses.replace(options, group=group, solo=group is None)
     accepted = Future[bool]()
     with _process.turn:
-        earlier = finish(owner)
+        earlier = finish(owner, lane)
         try:
             earlier.raise_unseen()
-            request = prepare()
-            request = dataclasses.replace(request, tree=_process.staging.snapshot(request.tree, options))
+            staged = next((one for one in _process.staged if follows in one.readers), None) or _process.free_staging()
+            request = prepare(staged.tree)
+            if staged.tree is None:
+                staged.tree = staged.memory.snapshot(request.tree, options)
+                request = dataclasses.replace(request, tree=staged.tree)
         except BaseException as error:
             # The other ranks are told from the thread, so that this one need not wait for them to come.
-            _launch(PendingSave(seen=True), owner, partial(_refuse, options, path, f"{type(error).__name__}: {error}"))
+            refuse = partial(_refuse, options, path, lane, f"{type(error).__name__}: {error}")
+            _launch(PendingSave(seen=True), owner, lane, refuse)
             raise
         blocked = time.perf_counter() - called
-        pending = _launch(
-            PendingSave(), owner, partial(_write, request, options, path, accepted, (called, blocked), then)
-        )
+        write = partial(_write, request, options, path, lane, accepted, (called, blocked), then, follows)
+        staged.readers.append(pending := _launch(PendingSave(), owner, lane, write))
     # Another rank may be raising the earlier failure from this very call. Unless this rank raises now too,
     # the two would fail each other's saves by turns, for ever.
     if earlier.wait() is not None and not accepted.result():
@@ -164,17 +204,25 @@ def _write(
     request: SaveRequest,
     options: Options,
     path: object,
+    lane: str,
     accepted: Future[bool],
     times: tuple[float, float],
     then: Callable[[], None] | None,
+    follows: PendingSave | None,
 ) -> None:
     """`accepted` learns whether every rank has come with a snapshot."""
+
+    def accept() -> None:
+        accepted.set_result(True)
+        if follows is not None:  # It would otherwise have to share the processor and the network with this one.
+            follows.wait()
+
     try:
-        with open_save(options, path) as run:
-            run.save(request, partial(accepted.set_result, True))
+        with open_save(options, path, lane) as run:
+            run.save(request, accept)
             run.log(*times)
             if then is not None:
-                run.exchange.afterwards(then)
+                run.afterwards(then)
     except BaseException as error:
         where = shown(request.storage.path)
         logger.error("The background save to %s ended with %s: %s", where, type(error).__name__, error)
@@ -185,24 +233,25 @@ def _write(
             accepted.set_result(False)
 
 
-def _refuse(options: Options, path: object, cause: str) -> None:
-    with open_save(options, path):
+def _refuse(options: Options, path: object, lane: str, cause: str) -> None:
+    with open_save(options, path, lane):
         raise CheckpointError(f"it could not take its snapshot. {cause}")
 
 
-def _launch(pending: PendingSave, owner: object, work: Callable[[], None]) -> PendingSave:
+def _launch(pending: PendingSave, owner: object, lane: str, work: Callable[[], None]) -> PendingSave:
     def run() -> None:
-        _process.writer = threading.current_thread()
+        _process.writers.add(threading.current_thread())
         try:
             work()
         except BaseException as error:
             report = partial(pending.set_exception, error)
         else:
             report = partial(pending.set_result, None)
-        _process.writer = None  # Once the save has ended, its callbacks and other threads may start the next.
+        # Once the save has ended, its callbacks and other threads may start the next.
+        _process.writers.discard(threading.current_thread())
         report()
 
-    _process.record(pending, owner)
+    _process.record(pending, owner, lane)
     if not start_thread(run, "treeckpt-save"):
         run()
     return pending

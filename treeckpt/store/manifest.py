@@ -157,10 +157,57 @@ VERSION = 2
 """The newest version of the format that this release reads."""
 MAX_BYTES = 256 * MiB
 ATTEMPT = r"(\d{1,18})-[0-9a-f]{16}"
+ATTEMPT_FOLDER = rf"({FOLDER}|pack-\d+)"
+ATTEMPT_FILE = re.compile(
+    r"index-\d+\.json((_[0-9a-f]+)?\.__lock)?|(files-\d+|node-\d+|manifest)\.json|"
+    rf"{ATTEMPT_FOLDER}/(zarr\.json|c(\.\d+)*)"
+)
+"""The names of all that treeckpt writes into an attempt."""
 STRIPE = MiB
 """The bytes of a block that one digest covers."""
 _SEAL = b'{"digest":"%s",'
 _SEAL_BYTES = len(_SEAL) + 30
+
+
+class Origin(NamedTuple):
+    """Tells a save on the nodes' own disks from the others that a node may hold.
+
+    Attributes:
+        run: A random name, which a save takes over from the saves before it.
+        order: Later saves have higher numbers. It is about the time in microseconds.
+        backing: The directory of the manager's backing, if it had one.
+    """
+
+    run: str
+    order: int
+    backing: str | None
+
+
+class LocalCopies(NamedTuple):
+    """Where a save with `local_copies` put its files.
+
+    Attributes:
+        nodes: The machine and the folder of each node.
+        holders: For each rank, the numbers of the nodes that got its files.
+        file_lists: For each rank, the digest of the list of its files.
+    """
+
+    origin: Origin
+    nodes: list[str]
+    holders: list[list[int]]
+    file_lists: list[str]
+
+    def encode(self) -> dict[str, Any]:
+        return self.origin._asdict() | {"nodes": self.nodes, "holders": self.holders, "file_lists": self.file_lists}
+
+    @staticmethod
+    def decode(data: dict[str, Any], world_size: int) -> LocalCopies:
+        backing = None if data["backing"] is None else str(data["backing"])
+        nodes, lists = list(map(str, data["nodes"])), list(map(str, data["file_lists"]))
+        holders = [list(map(int, row)) for row in data["holders"]]
+        if not (len(holders) == len(lists) == world_size and all(0 <= n < len(nodes) for row in holders for n in row)):
+            raise ValueError("it places its files on impossible nodes")
+        return LocalCopies(Origin(str(data["run"]), int(data["order"]), backing), nodes, holders, lists)
 
 
 @dataclass(frozen=True)
@@ -179,6 +226,7 @@ class Manifest:
     notes: Notes
     indexes: list[str]
     """The digest of each rank's index."""
+    local: LocalCopies | None = None
 
     def version(self) -> int:
         """The oldest version whose readers give the right values. A reader of version 1 takes no notice of notes."""
@@ -194,6 +242,9 @@ class Manifest:
             **encode_arrays(self.arrays),
             **_encode_notes(self.notes),
         }
+        del body["local"]
+        if self.local is not None:
+            body["local"] = self.local.encode()
         rest = _dump(body, MANIFEST)[1:]
         return _SEAL % digest(rest).encode() + rest
 
@@ -227,6 +278,7 @@ class Manifest:
                 modules=[str(path) for path in body["modules"]],
                 notes=_decode_notes(body),
                 indexes=list(body["indexes"]),
+                local=LocalCopies.decode(body["local"], len(body["indexes"])) if "local" in body else None,
             )
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 import os
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -33,6 +34,7 @@ from treeckpt.store.manifest import (
     pack_folder,
     parsing,
 )
+from treeckpt.store.parts import AbsentArray, only_a_part, part_in
 from treeckpt.store.replicas import Replica
 from treeckpt.store.zarr import Pack, ZarrArray
 from treeckpt.tree.bits import Bits, digest, empty_bits
@@ -40,6 +42,8 @@ from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray, RankValues
 from treeckpt.tree.paths import ByRank, Deferred
 
+logger = logging.getLogger("treeckpt")
+T = TypeVar("T")
 _LOCAL_WINDOW, _REMOTE_WINDOW = MiB // 16, MiB
 
 
@@ -49,6 +53,8 @@ class Reader:
     def __init__(self, storage: Storage, data: bytes, *, direct: bool = True) -> None:
         self.storage = storage
         self.manifest = Manifest.parse(data, storage.name(MANIFEST))
+        self.part = part_in(storage, self.manifest)
+        self._data, self._direct = data, direct
         self.blocks = BlockReader(storage, raw=direct and self.manifest.compression is None)
         self.arrays: dict[tuple[int | None, int], StoredArray] = {}
         """Each array met so far, by the rank that owns it (if one does) and its number."""
@@ -71,7 +77,18 @@ class Reader:
                 time=manifest.time,
                 _modules=tuple(manifest.modules),
                 _notes=manifest.notes,
+                _part=None if self.part is None else str(self.part),
             )
+
+    def holds(self, rank: int) -> bool:
+        """Whether the folder is meant to have a rank's files."""
+        return self.part is None or rank in self.part.ranks
+
+    @cached_property
+    def spare(self) -> Reader | None:
+        """A reader of further copies of the files, for those that turn out to be damaged."""
+        storage = self.storage.next_copy()
+        return None if storage is None else Reader(storage, self._data, direct=self._direct)
 
     def index(self, rank: int) -> RankIndex:
         if rank not in self._indexes:
@@ -103,6 +120,21 @@ class Reader:
         return type(error)(f"Cannot read {shown(path)}: {error}")
 
     def _read_index(self, rank: int) -> RankIndex:
+        if not self.holds(rank):
+            raise only_a_part(self.storage.path, self.part, f"it lacks what rank {rank} wrote")
+        try:
+            return self._parse_index(rank)
+        except (CorruptCheckpointError, StorageError) as error:
+            return self.from_spare(error, lambda spare: spare.index(rank))
+
+    def from_spare(self, error: CheckpointError, read: Callable[[Reader], T]) -> T:
+        """After a read has failed, try it on the next copy. If there is none, this raises the error."""
+        if self.spare is None:
+            raise error
+        logger.warning("Trying another copy. %s", error)
+        return read(self.spare)
+
+    def _parse_index(self, rank: int) -> RankIndex:
         key = index_key(self.manifest.attempt, rank)
         with parsing(self.storage.name(key)):
             data = self.storage.read_whole(key, MAX_BYTES)
@@ -129,6 +161,9 @@ class Reader:
         if not buffer_of:
             return ByRank({key: Deferred(load) for key, load in loaders.items()})
         first = copy.copy(loaders[min(loaders)]())
+        if isinstance(first, AbsentArray):  # Another rank's value at least shows the buffer's shape.
+            for other in [loaders[key]() for key, rank in writers.items() if self.holds(rank)][:1]:
+                first.shape, first.dtype_name = other.shape, other.dtype_name
         first.by_rank = RankValues(int(buffer_of), loaders)
         return first
 
@@ -136,7 +171,9 @@ class Reader:
         """The first replica of an array, which knows how to load each rank's that differs from it."""
         first = self._resolve("array", number, path)
 
-        def load(key: int, rank: int) -> Replica:
+        def load(key: int, rank: int) -> LazyArray:
+            if not self.holds(rank):
+                return AbsentArray(self.storage.path, self.part, rank, first.shape, first.dtype_name)
             with parsing(self.storage.name(index_key(self.manifest.attempt, rank))):
                 return Replica(first, self._load(node, key, rank, path))
 
@@ -148,6 +185,8 @@ class Reader:
 
     def _load(self, node: int, key: Any, rank: int, path: str) -> Any:
         """One rank's value."""
+        if not self.holds(rank):
+            return AbsentArray(self.storage.path, self.part, rank)
         try:
             with parsing(self.storage.name(index_key(self.manifest.attempt, rank))):
                 resolve = partial(self._resolve, owner=rank)
@@ -166,7 +205,7 @@ class StoredArray(LazyArray):
     def __init__(self, reader: Reader, number: int, record: ArrayRecord, path: str) -> None:
         self.dtype_name, self.numpy, self.layout, folder = record
         self.shape, self.path = self.layout.shape, path
-        self._reader, self._number = reader, number
+        self._reader, self._number, self._stored_as = reader, number, record
         if self.layout.chunk is not None:
             storage, key = reader.storage, f"{reader.manifest.attempt}/{folder}"
             compression, self.zarr_path = reader.manifest.compression, storage.name(key)
@@ -218,6 +257,15 @@ class StoredArray(LazyArray):
 
     def _read_block(self, number: int, out: Bits, start: int | None = None) -> None:
         """Read a whole block, or the bytes of a raw one from `start` on."""
+        try:
+            self._read_own_copy(number, out, start)
+        except (CorruptCheckpointError, StorageError) as error:
+            self._reader.from_spare(error, lambda spare: self._through(spare)._read_block(number, out, start))
+
+    def _through(self, reader: Reader) -> StoredArray:
+        return StoredArray(reader, self._number, self._stored_as, self.path)
+
+    def _read_own_copy(self, number: int, out: Bits, start: int | None) -> None:
         reader, block, record = self._reader, self.layout.boxes[number], self._record(number)
         if self.zarr is None:
             size = out.nbytes if start is None else block.size * self.itemsize

@@ -25,6 +25,10 @@ _NAMED_IN_ZARR = frozenset(
 )
 
 
+def chunk_name(box: Box, chunk: Shape) -> str:
+    return ".".join(["c", *(str(start // size) for start, size in zip(box.start, chunk, strict=True))])
+
+
 @dataclass(frozen=True)
 class ZarrArray:
     """A zarr array on a regular grid. Its `zarr.json` serves other readers: this class never reads it."""
@@ -38,8 +42,7 @@ class ZarrArray:
 
     def key(self, box: Box) -> str:
         """The file of the chunk that starts where `box` does."""
-        indices = (str(start // size) for start, size in zip(box.start, self.chunk, strict=True))
-        return ".".join([f"{self.folder}/c", *indices])
+        return f"{self.folder}/{chunk_name(box, self.chunk)}"
 
     def is_raw(self, box: Box) -> bool:
         """Whether an uncompressed chunk's file starts with the row-major bytes of `box`, with no padding between."""

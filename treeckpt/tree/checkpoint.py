@@ -75,6 +75,8 @@ class Checkpoint(Viewed, Mapping[str, Any]):
     _notes: Notes = field(default_factory=dict)
     """What is known about its parts besides their values."""
     _left_out: LeftOut | None = None
+    _part: str | None = None
+    """Which part it is, if it is one node's folder of a checkpoint with local copies."""
 
     # A mapping compares its values, which would read every array.
     __eq__ = object.__eq__
@@ -172,6 +174,8 @@ class Report(Viewed):
 
     _path: str
     problems: tuple[str, ...]
+    _part: str | None = None
+    """Which part was checked, if it is one node's folder of a checkpoint with local copies."""
 
     @property
     def ok(self) -> bool:

@@ -1,0 +1,196 @@
+"""A run whose directory is on each node's own disk: the steps that the nodes hold together, and their pruning."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple
+
+from treeckpt.errors import CorruptCheckpointError, listed, shown
+from treeckpt.manager.folder import Folder, score_in
+from treeckpt.manager.pruning import Pruner
+from treeckpt.peers.recovery import PathInRun, what_is_missing
+from treeckpt.peers.survey import (
+    Holding,
+    Holdings,
+    choose_run,
+    dead_attempts,
+    find_nodes,
+    holding_at,
+    newest_save,
+    next_origin,
+)
+from treeckpt.ranks.exchange import Exchange
+from treeckpt.saving.pipeline import SaveRequest
+from treeckpt.storage import PathLike, Storage, StorageError
+from treeckpt.store.commit import remove_attempts
+from treeckpt.store.leftovers import remove_leftovers
+from treeckpt.store.manifest import Origin, decode_tree
+
+Kind = Literal["whole", "broken", "foreign", "unfinished", "expired"]
+
+
+class StepOnNodes(NamedTuple):
+    """What the nodes have of one step.
+
+    Attributes:
+        kind: A broken step has too few copies left, and a foreign one is another run's. Only a whole one counts.
+        reason: Why it is broken.
+        attempt: The save that stands for the step.
+        metadata: That save's metadata, still encoded, if a survey has read it.
+        dead: The attempts at its path that can be deleted.
+    """
+
+    kind: Kind
+    reason: str = ""
+    attempt: str | None = None
+    metadata: Any = None
+    dead: Collection[str] = ()
+
+
+class NodeFolder(Folder):
+    """Only `survey` communicates. The other methods answer from the last survey, and else from this node's disk.
+
+    Attributes:
+        acts_for_node: Whether this is its node's first rank, which deletes the node's old files.
+    """
+
+    is_on_nodes = True
+
+    def __init__(self, storage: Storage, backing: str | None) -> None:
+        super().__init__(storage)
+        self._backing = backing
+        self.acts_for_node = False
+        self._origin: Origin | None = None
+        """That of the next save."""
+        self._steps: dict[int, StepOnNodes] = {}
+        self._damaged: dict[str | None, str] = {}
+        """The attempts in which a restore has found every copy of some bytes damaged, which no survey can see."""
+
+    def survey(self, exchange: Exchange) -> None:
+        self.acts_for_node = exchange.rank in find_nodes(exchange, self.storage)
+        report: dict[int, Holding] | None = None
+        if self.acts_for_node:
+            report = {}
+            with contextlib.suppress(StorageError):  # A node whose disk has failed holds nothing.
+                report = {step: holding_at(self.at(step)) for step in super().numbered()}
+        self._origin, self._steps = exchange.agree(report, self._judge)
+
+    def numbered(self) -> list[int]:
+        with contextlib.suppress(StorageError):
+            return sorted({*self._steps, *super().numbered()})
+        return sorted(self._steps)
+
+    def is_committed(self, step: int) -> bool:
+        known = self._steps.get(step)
+        return super().is_committed(step) if known is None else known.kind == "whole"
+
+    def read_score(self, step: int, metric: str) -> float:
+        known = self._steps.get(step)
+        if known is None or known.metadata is None:
+            return super().read_score(step, metric)
+        return score_in(decode_tree(known.metadata, lambda *_: None), metric)
+
+    def source_at(self, step: int) -> PathLike:
+        assert self._origin is not None
+        return PathInRun(self.at(step).path, self._origin.run)
+
+    def request_at(self, step: int, request: SaveRequest) -> SaveRequest:
+        replaces = step in self.of_kind("broken", "foreign")
+        return dataclasses.replace(request, origin=self._origin, overwrite=request.overwrite or replaces)
+
+    def passed_over(self, chosen: int | None, step: int | None) -> list[str]:
+        def is_wanted(number: int) -> bool:
+            return (chosen is None or number > chosen) if step is None else number == step
+
+        path, steps = shown(self.storage.path), self._steps
+        broken = [number for number in reversed(self.of_kind("broken")) if is_wanted(number)]
+        notes = [f"Step {number} of {path} has too few copies left: {steps[number].reason}" for number in broken[:4]]
+        if broken and chosen is None:
+            others = listed(map(str, reversed(self.of_kind("whole"))))
+            advice = (
+                f"These steps are whole: {others}."
+                if others
+                else "No step is whole. Run the job on the nodes that have the files, or delete the directory on every "
+                "node to start afresh."
+            )
+            raise CorruptCheckpointError(" ".join([*notes, advice]))
+        if foreign := [str(number) for number in self.of_kind("foreign") if is_wanted(number)]:
+            notes.append(
+                f"Some nodes have steps of another run in {path}, which stay until they are deleted or this run saves "
+                f"the same steps: {listed(foreign)}."
+            )
+        return notes
+
+    def pass_over(self, step: int, error: CorruptCheckpointError) -> None:
+        self._damaged[self._steps[step].attempt] = str(error)
+
+    def of_kind(self, *kinds: Kind) -> list[int]:
+        return sorted(step for step, known in self._steps.items() if known.kind in kinds)
+
+    def dead_attempts(self) -> dict[int, Collection[str]]:
+        return {step: known.dead for step, known in self._steps.items() if known.dead}
+
+    def note(self, step: int, kind: Kind) -> None:
+        """Keep up with this job's own saving and pruning. Another thread may be reading the steps."""
+        self._steps = self._steps | {step: StepOnNodes(kind)}
+
+    def _judge(self, reports: list[dict[int, Holding] | None]) -> tuple[Origin, dict[int, StepOnNodes]]:
+        by_node = {rank: report for rank, report in enumerate(reports) if report is not None}
+        run = choose_run(self.storage.path, (report.values() for report in by_node.values()), self._backing)
+        by_step: dict[int, dict[int, Holding]] = {}
+        for rank, report in by_node.items():
+            for step, holding in report.items():
+                by_step.setdefault(step, {})[rank] = holding
+        origin = next_origin(run, (holding for report in by_node.values() for holding in report.values()), self._backing)
+        return origin, {step: self._judge_step(holdings, run) for step, holdings in by_step.items()}
+
+    def _judge_step(self, holdings: Holdings, run: str | None) -> StepOnNodes:
+        dead = dead_attempts(holdings)
+        if (found := newest_save(holdings, run)) is not None:
+            attempt = found.saved.attempt
+            reason = f"{what_is_missing(found)}." if found.missing else self._damaged.get(attempt, "")
+            return StepOnNodes("broken" if reason else "whole", reason, attempt, found.saved.metadata, dead)
+        if any(holding.saved is not None for holding in holdings.values()):
+            return StepOnNodes("foreign")
+        faults = [holding.fault for holding in holdings.values() if holding.fault is not None]
+        return StepOnNodes("broken", faults[0]) if faults else StepOnNodes("unfinished", dead=dead)
+
+
+class NodePruner(Pruner):
+    """Every rank runs this. All reach the same result from the survey before the save, so they need not meet."""
+
+    _folder: NodeFolder
+
+    def after_commit(self, just_saved: int, announce: Callable[[], None]) -> None:
+        self._folder.note(just_saved, "whole")
+        super().after_commit(just_saved, announce)
+
+    def _remove_all_leftovers(self) -> None:
+        if self._folder.acts_for_node:
+            for step, attempts in self._folder.dead_attempts().items():
+                with self._noting_failure():
+                    remove_attempts(self._folder.at(step), attempts)
+            self._report(f"What earlier saves left in {self._folder.storage.path} could not all be deleted.")
+
+    def _prune(self, just_saved: int) -> None:
+        folder, retention = self._folder, self._retention
+        whole = folder.of_kind("whole")
+        broken = [step for step in folder.of_kind("broken") if step < just_saved]
+        scores = {}
+        if retention.keep_best:
+            scores = {step: folder.score(step, retention.best_metric) for step in [*whole, *broken]}
+        expired = retention.expired(whole, {step: scores[step] for step in whole if step in scores}, just_saved)
+        # A broken step takes no whole one's place. Its node may come back, so it stays as long as a whole one would.
+        expired += [step for step in retention.expired([*whole, *broken], scores, just_saved) if step in broken]
+        for step in expired:
+            if folder.acts_for_node:
+                self._delete_unless_in_use(step)
+            folder.note(step, "expired")
+        for step in folder.of_kind("unfinished"):
+            if step < just_saved and folder.acts_for_node:
+                with self._noting_failure():
+                    remove_leftovers(folder.at(step))
+                    folder.at(step).remove_if_empty()
+        self._report(f"Step {just_saved} is saved, but older steps could not all be deleted.")
