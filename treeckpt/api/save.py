@@ -33,6 +33,7 @@ def save(
 
     With a process group, every rank calls this with the same path, and all return or all raise. Each
     rank writes its own shards and an even share of what is replicated. Nothing in the tree is changed.
+    With `Options(local_copies=)`, the path is a folder on each node's own disk.
     A `save_async` that is still in flight finishes first.
 
     It returns only if it has committed. If it raises, it never commits, unless the error is a
@@ -88,8 +89,8 @@ def save_async(
     {'weight': tensor([0., 0.])}
     """
     options = options or Options()
-    capture = partial(request_for, tree, path, options, overwrite=overwrite, metadata=metadata, base=base)
-    return background.start(capture, path, options, time.perf_counter())
+    request = partial(request_for, path=path, options=options, overwrite=overwrite, metadata=metadata, base=base)
+    return background.start(tree, request, path, options, time.perf_counter())
 
 
 def release_staging() -> None:

@@ -2,51 +2,95 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from treeckpt.api.restore import restore
-from treeckpt.errors import CheckpointChangedError, CheckpointError, CorruptCheckpointError, RankError
+from treeckpt.errors import CheckpointChangedError, CheckpointError, CorruptCheckpointError, RankError, warn
 from treeckpt.manager.folder import Folder
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import open_exchange, same_everywhere
 from treeckpt.saving import background
 
 
-def find_step(folder: Folder, step: int | None, pending: background.PendingSave, options: Options) -> int | None:
-    """This step, or else the latest, if any. It raises if `pending`, the last save, has failed unseen."""
+class Tier(NamedTuple):
+    """A manager's directory or its backing's, with its last save and the lane that this runs in."""
 
-    def pick(asked: list[tuple[str, int | None]]) -> int | None:
+    folder: Folder
+    pending: background.PendingSave
+    lane: str
+
+
+class ChosenStep(NamedTuple):
+    """The step to restore, the position of its tier, and what to say about the later steps that are passed over."""
+
+    step: int | None
+    tier: int
+    warnings: list[str]
+
+
+def restore_newest(
+    tiers: list[Tier], step: int | None, template: Any, arguments: dict[str, Any]
+) -> tuple[Any, int | None]:
+    """Restore this step, or else the latest in any tier. In a new run, this gives `(template, None)`."""
+    while True:
+        chosen = _choose_step(tiers, step)
+        folder, result = tiers[chosen.tier].folder, template
+        if chosen.step is not None:
+            try:
+                result = _restore_step(folder, chosen.step, template, arguments)
+            except CorruptCheckpointError as error:
+                folder.pass_over(chosen.step, error)
+                continue
+        if chosen.warnings:
+            outcome = "starts afresh" if chosen.step is None else f"takes step {chosen.step} of {folder.storage.path}"
+            warn(" ".join([*chosen.warnings, f"The manager {outcome}."]))
+        return result, chosen.step
+
+
+def _choose_step(tiers: list[Tier], step: int | None) -> ChosenStep:
+    """It raises if a tier's last save has failed unseen. Of equal steps, the first tier's is taken."""
+    first = tiers[0].folder
+
+    def pick(asked: list[tuple[list[str], int | None]]) -> ChosenStep:
         same_everywhere(asked, "the directory and step")
-        return folder.find(step)
+        for tier in tiers:  # Another manager's save may be about to prune what is now the latest step.
+            background.finish(lane=tier.lane)
+        found: dict[int, int] = {}
+        for position, (folder, _, _) in enumerate(tiers):
+            number = folder.find(None) if step is None else step if folder.is_committed(step) else None
+            if number is not None:
+                found.setdefault(number, position)
+        newest = max(found, default=None)
+        warnings = first.passed_over(newest, step)
+        if newest is None:
+            return ChosenStep(first.find(step), 0, warnings)  # For a step that was asked for, this raises.
+        return ChosenStep(newest, found[newest], warnings)
 
+    options = first.storage.options
     background.refuse_collective_inside(options)
     with open_exchange(options, "manager") as exchange:
-        pending.join()
-        background.finish()  # Another manager's save may be about to prune what is now the latest step.
-        return exchange.agree((folder.storage.path, step), pick)
+        for tier in tiers:
+            tier.pending.join()
+        first.survey(exchange)
+        return exchange.agree(([tier.folder.shared_name for tier in tiers], step), pick)
 
 
-def restore_step(folder: Folder, step: int, template: Any, arguments: dict[str, Any], options: Options) -> Any:
-    path = folder.at(step).path
+def _restore_step(folder: Folder, step: int, template: Any, arguments: dict[str, Any]) -> Any:
+    own = folder.storage.options
+    options = dataclasses.replace(arguments.get("options") or own, local_copies=own.local_copies)
     try:
-        return restore(template, path, **{"options": options, **arguments})
+        return restore(template, folder.source_at(step), **(arguments | {"options": options}))
     except CheckpointError as error:
         # Callers answer these two with another collective call, so every rank must get the same class.
         if _stems_from(error, CheckpointChangedError):
             raise CheckpointChangedError(f"Step {step} is gone. {error}") from error
-        if not _stems_from(error, CorruptCheckpointError):
-            raise
-        before = folder.latest(below=step)
-        advice = (
-            "There is no earlier step."
-            if before is None
-            else f"The one before it is step {before}: restore(template, {before}) reads that, "
-            f"and the run resumes from it once {path} is deleted."
-        )
-        raise CorruptCheckpointError(f"Step {step} is damaged. {advice} {error}") from error
+        if _stems_from(error, CorruptCheckpointError) and not isinstance(error, CorruptCheckpointError):
+            raise CorruptCheckpointError(str(error)) from error
+        raise
 
 
 def watch_steps(folder: Folder, after: int, timeout: float, poll_seconds: float, options: Options) -> Iterator[int]:
@@ -61,7 +105,8 @@ def watch_steps(folder: Folder, after: int, timeout: float, poll_seconds: float,
     deadline = time.monotonic() + timeout
     while True:
         with open_exchange(options, "manager") as exchange:
-            step, left = exchange.agree(folder.storage.path, partial(look, deadline))
+            folder.survey(exchange)
+            step, left = exchange.agree(folder.shared_name, partial(look, deadline))
         if step is not None:
             seen.add(step)
             yield step

@@ -24,7 +24,7 @@ class SaveDecision(NamedTuple):
     failed: bool = False
     """Whether some rank has yet to raise the failure of the last save."""
     must_wait: bool = False
-    """Whether the decision has to wait for the save in flight."""
+    """Whether the decision has to wait for the save in flight, and for a survey of the nodes' folders."""
 
 
 class _SaveCall(NamedTuple):
@@ -35,51 +35,67 @@ class _SaveCall(NamedTuple):
     settings: tuple[Any, ...]
     signalled: bool
     failed: bool
+    has_waited: bool = False
 
 
 class SaveTrigger:
-    """Weighs the schedule, the signals and the steps that are there."""
+    """Weighs the schedule, the signals and the steps that are there.
+
+    Attributes:
+        flags: The signals that make a step due, which are the manager's and its backing's.
+        lane: The lane that the manager's saves run in.
+    """
 
     def __init__(
         self,
         folder: Folder,
         pruner: Pruner,
         schedule: Schedule,
-        flag: SignalFlag,
+        flags: list[SignalFlag],
         clock: Callable[[], float],
         options: Options,
     ) -> None:
-        self._pruner = pruner
-        self._folder, self._schedule, self._flag, self._clock, self._options = folder, schedule, flag, clock, options
+        self._pruner, self.flags, self.lane = pruner, flags, background.MAIN
+        self._folder, self._schedule, self._clock, self._options = folder, schedule, clock, options
         self._saved_at = clock()
         self._latest = STEP_LIMIT  # As far as all ranks know. A step up to this needs a look at the storage.
 
-    def decide(self, step: int, force: bool, pending: background.PendingSave) -> SaveDecision:
-        """Raises on every rank if `pending`, the last save, has failed unseen on any."""
-        if not force and self._is_surely_idle(step):
+    def decide(self, step: int, force: bool, pending: background.PendingSave, *, signalled: bool = False) -> SaveDecision:
+        """If `pending`, the last save, has failed unseen on any rank, every rank must go on to `raise_failure`."""
+        if not (force or signalled) and self._is_surely_idle(step):
             return SaveDecision(self._latest)
         # The manager has a channel of its own, since the ranks meet here while a save is in flight.
         with open_exchange(self._options, "manager") as exchange:
-            settings = self._folder.storage.path, self._schedule, bool(self._flag.signals)
-            call = _SaveCall(step, force, settings, self._flag.look(), pending.has_unseen_failure())
+            settings = self._folder.shared_name, self._schedule, self._watches_signals()
+            looks = [flag.look() for flag in self.flags]
+            call = _SaveCall(step, force, settings, signalled or any(looks), pending.has_unseen_failure())
             verdict = exchange.agree(call, partial(self._judge, pending))
             while verdict.must_wait:
                 # A write may last longer than the timeout, so each rank waits for its own part, and not for rank 0.
-                background.finish()
-                call = call._replace(failed=pending.has_unseen_failure())
+                background.finish(lane=self.lane)
+                self._folder.survey(exchange)
+                call = call._replace(failed=pending.has_unseen_failure(), has_waited=True)
                 verdict = exchange.agree(call, partial(self._judge, pending))
-            if verdict.failed:
-                pending.join()
-                exchange.agree(None, len)  # A rank that has raised the failure already hears of it again.
+            if verdict.save and self._folder.is_on_nodes:
+                self._pruner.before_save(step)
+                exchange.agree(None, len)
         self._latest = max(step, verdict.latest) if verdict.save else verdict.latest
         return verdict
+
+    def raise_failure(self, pending: background.PendingSave) -> None:
+        with open_exchange(self._options, "manager") as exchange:
+            pending.join()
+            exchange.agree(None, len)  # A rank that has raised the failure already hears of it again.
 
     def restart_clock(self) -> None:
         self._saved_at = self._clock()
 
+    def _watches_signals(self) -> bool:
+        return any(flag.signals for flag in self.flags)
+
     def _is_surely_idle(self, step: int) -> bool:
         """Whether every rank can tell by itself that nothing is to be done, so that they need not meet."""
-        if self._flag.signals or self._schedule.every_seconds is not None or group_of(self._options) is None:
+        if self._watches_signals() or self._schedule.every_seconds is not None or group_of(self._options) is None:
             return False
         return step > self._latest and not self._schedule.is_due(step, 0)
 
@@ -91,7 +107,8 @@ class SaveTrigger:
         due = force or signalled or self._schedule.is_due(step, self._clock() - self._saved_at)
         if not (due or failed or step <= self._latest):
             return SaveDecision(self._latest)
-        if background.is_in_flight():  # It may be of a later step, and another manager's.
+        # The save in flight may be of a later step, and another manager's.
+        if background.is_in_flight(self.lane) or (self._folder.is_on_nodes and not calls[0].has_waited):
             return SaveDecision(self._latest, must_wait=True)
         if failed or pending.has_unseen_failure():
             return SaveDecision(self._latest, failed=True)
@@ -105,6 +122,6 @@ class SaveTrigger:
                 "restore_or_init, use another directory, delete the later steps, or pass force=True."
             )
         save = force or (due and step > latest)
-        if save:
+        if save and not self._folder.is_on_nodes:
             self._pruner.before_save(step)
         return SaveDecision(latest, save, signalled)

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 from treeckpt.errors import CheckpointError, shown
 from treeckpt.options import Options
@@ -155,7 +156,8 @@ def release() -> None:
 
 
 def start(
-    prepare: Callable[[TreeToSave | None], SaveRequest],
+    tree: Any,
+    prepare: Callable[[Any], SaveRequest],
     path: object,
     options: Options,
     called: float,
@@ -164,10 +166,10 @@ def start(
     lane: str = MAIN,
     follows: PendingSave | None = None,
 ) -> PendingSave:
-    """Take a snapshot of a request, and write it on another thread, where `then` is called after the commit.
+    """Take a snapshot of `prepare(tree)`, and write it on another thread, where `then` is called after the commit.
 
     `follows` is a save of the same tree that has just started. This one then shares its snapshot, which `prepare`
-    gets in place of `None`, and is written once that has ended.
+    gets in place of the tree, and is written once that has ended.
     """
     if is_inside():
         raise CheckpointError("A callback of an asynchronous save cannot start another. Call treeckpt.save there.")
@@ -179,7 +181,7 @@ def start(
         try:
             earlier.raise_unseen()
             staged = next((one for one in _process.staged if follows in one.readers), None) or _process.free_staging()
-            request = prepare(staged.tree)
+            request = prepare(tree if staged.tree is None else staged.tree)
             if staged.tree is None:
                 staged.tree = staged.memory.snapshot(request.tree, options)
                 request = dataclasses.replace(request, tree=staged.tree)

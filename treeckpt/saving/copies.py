@@ -21,6 +21,7 @@ from treeckpt.errors import (
     CommitUnknownError,
     CorruptCheckpointError,
     RankError,
+    SettingError,
     shown,
 )
 from treeckpt.peers.links import PeerLinks
@@ -50,6 +51,14 @@ from treeckpt.tree.bits import digest
 from treeckpt.workers import polls
 
 
+def require_own_disk(storage: Storage) -> None:
+    if storage.options.local_copies is not None and not storage.is_local:
+        raise SettingError(
+            f"local_copies is for a folder on each node's own disk, and {shown(storage.path)} is a URL. Save there "
+            "without local_copies, such as through CheckpointManager(backing=...)."
+        )
+
+
 class NodesBeforeSave(NamedTuple):
     """The origin of the new save, the attempts that the nodes have at its path, and those of them that are dead."""
 
@@ -59,7 +68,7 @@ class NodesBeforeSave(NamedTuple):
 
 
 def prepare_nodes(
-    exchange: Exchange, storage: Storage, *, overwrite: bool, needed_base: Storage | None, origin: Origin | None
+    exchange: Exchange, storage: Storage, overwrite: bool, needed_base: Storage | None, origin: Origin | None
 ) -> NodesBeforeSave:
     """See what the nodes have at the path, and make room. Without an `origin`, the save follows the one there."""
 
@@ -123,14 +132,13 @@ class NodeParticipant(Participant):
     Attributes:
         node: The number of this rank's node if it is the first rank there, which acts for the node.
         manifest: The manifest's bytes, on such a rank.
-        nbytes: How much the ranks wrote, without the copies. Only rank 0 knows this.
     """
 
-    def __init__(self, exchange: Exchange, storage: Storage, attempt: str, share: Share, origin: Origin) -> None:
+    def __init__(self, exchange: Exchange, storage: Storage, attempt: str, share: Share, before: NodesBeforeSave) -> None:
         super().__init__(exchange, storage, attempt, share)
-        self._origin = origin
+        self._origin = before.origin
         self.node: int | None = None
-        self.manifest, self.nbytes = b"", 0
+        self.manifest = b""
         self.warnings: list[str] = []
 
     def write_with_copies(self, base: Storage | None, manifest_of: Callable[[list[Written]], Manifest]) -> None:
@@ -160,7 +168,6 @@ class NodeParticipant(Participant):
         file_lists = [rank.file_list for rank in ranks]
         local = LocalCopies(self._origin, [ranks[node[0]].place for node in placed.nodes], placed.holders, file_lists)
         self.manifest = dataclasses.replace(manifest_of([rank.written for rank in ranks]), local=local).dump()
-        self.nbytes = sum(rank.written.nbytes for rank in ranks)
         self._storage.write(staged_manifest_key(self._attempt), self.manifest)
         return CopyOrders(placed.nodes, placed.fetches, file_lists, digest(self.manifest))
 
@@ -196,6 +203,7 @@ class NodeParticipant(Participant):
     def _fetch(self, orders: CopyOrders, links: PeerLinks, base: Storage | None) -> None:
         storage, rank, attempt = self._storage, self._exchange.rank, self._attempt
         self.node = next((node for node, ranks in enumerate(orders.nodes) if ranks[0] == rank), None)
+        self.acts_for_folder = self.node is not None
         if self.node:
             # It passes down a binary tree of the nodes, since rank 0 would otherwise send it to each of them.
             self._fetch_manifest(PeerStorage(storage, links, orders.nodes[(self.node - 1) // 2][0]), orders.manifest)

@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from treeckpt.errors import CheckpointError, CommitUnknownError
-from treeckpt.ranks.exchange import Exchange
+from treeckpt.ranks.exchange import Exchange, Message
 from treeckpt.storage import Storage, StorageError
 from treeckpt.store.commit import commit_unknown, is_committed
 from treeckpt.store.manifest import index_key, pack_folder
@@ -24,6 +24,8 @@ class Participant:
     def __init__(self, exchange: Exchange, storage: Storage, attempt: str, share: Share) -> None:
         self._exchange, self._storage, self._attempt, self._share = exchange, storage, attempt, share
         self._may_commit = False
+        self.acts_for_folder = exchange.rank == 0
+        """Whether it is this rank that removes the folder's older files."""
 
     def write(self, base: Storage | None) -> Written:
         try:
@@ -34,12 +36,12 @@ class Participant:
                     self._exchange.check(at_once=True)  # If the others gave up and removed it, that is the cause.
             raise
 
-    def agree_on_outcome(self, written: Written, publish: Callable[[list[Written]], CheckpointError | None]) -> None:
+    def agree_on_outcome(self, report: Message, publish: Callable[[list[Message]], CheckpointError | None]) -> None:
         """Return if the save committed. `publish` runs on rank 0, and returns any failure that follows its seal."""
         self._exchange.check(at_once=True)  # Until this rank has reported, it knows that nothing can commit.
         self._may_commit = True
         try:
-            failure = self._exchange.agree(written, publish)
+            failure = self._exchange.agree(report, publish)
         except BaseException as error:
             if self._exchange.rank == 0 or self._exchange.call_off(error):
                 self._may_commit = False
