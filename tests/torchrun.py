@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -48,14 +49,26 @@ class Job:
         return self.output
 
 
-@contextlib.contextmanager
 def torchrun(size, script, *arguments, max_restarts=0):
     """Start `script`, a path from the project's root, on `size` CPU ranks. None outlives the block."""
     command = [f"--nproc-per-node={size}", f"--max-restarts={max_restarts}", ROOT / script, *arguments]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return _running("tests.torchrun", command)
+
+
+def elastic_node(port, nodes, script, *arguments):
+    """One node, with one rank, of a job whose agents meet in the store at `port`. `nodes` is a range, such as `2:3`."""
+    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
+    meeting.append("--rdzv-conf=is_host=false,last_call_timeout=15")
+    command = [f"--nnodes={nodes}", "--max-restarts=3", *meeting, "-m", "tests.torchrun", "rank", ROOT / script]
+    return _running("torch.distributed.run", [*command, *arguments], TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+
+
+@contextlib.contextmanager
+def _running(module, command, **variables):
+    environment = os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w") as log:
         agent = subprocess.Popen(
-            [sys.executable, "-m", "tests.torchrun", f"--log-dir={scratch}", *map(str, command)],
+            [sys.executable, "-m", module, f"--log-dir={scratch}", *map(str, command)],
             cwd=ROOT,
             env=environment,
             stdout=log,
@@ -81,5 +94,19 @@ def _agent():
     run.main(["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
 
 
+def _rank(script):
+    """Where rank 0 hosts the store, it shares a server in the same way."""
+    from torch.distributed import TCPStore
+
+    if os.environ["RANK"] == "0":
+        listener = socket.create_server(("127.0.0.1", port := int(os.environ["MASTER_PORT"])))
+        _server = TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    sys.argv, sys.path[0] = sys.argv[2:], os.path.dirname(script)
+    runpy.run_path(script, run_name="__main__")
+
+
 if __name__ == "__main__":
-    _agent()
+    if sys.argv[1] == "rank":
+        _rank(sys.argv[2])
+    else:
+        _agent()

@@ -26,7 +26,7 @@ def prune_within_a_round(ranks, work):
 
 def clean_within_the_commit(storage, attempt, data):
     commit.commit(storage, attempt, data)
-    commit.remove_attempts(storage, commit.superseded_by(storage, attempt))
+    commit.remove_attempts(storage, commit.superseded_by(storage, attempt.name))
 
 
 def clean_on_the_callers_thread(queue, work, description, options):

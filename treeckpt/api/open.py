@@ -58,7 +58,7 @@ def verify(path: PathLike, *, format: str | None = None, options: Options | None
     absent = None
     if format in (None, "treeckpt"):
         try:
-            return Report(storage.path, tuple(audit(storage)))
+            return audit(storage)
         except CheckpointNotFoundError as error:
             absent = error
     from treeckpt.formats import detect

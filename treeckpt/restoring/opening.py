@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from treeckpt.errors import CheckpointError, CheckpointNotFoundError, RankError, shown
 from treeckpt.formats.findings import MAX_SHARED_BYTES, Findings
 from treeckpt.options import Options
+from treeckpt.peers.recovery import PathInRun, open_on_nodes
 from treeckpt.ranks.exchange import Exchange, same_everywhere
 from treeckpt.storage import PathLike, Storage, storage_at
 from treeckpt.store.commit import manifest_at
@@ -32,13 +33,25 @@ class FoundByRank0(NamedTuple):
 
 
 class Opener:
-    """Rank 0 calls `look` in a round of the exchange, and every rank then calls `checkpoint` with the answer."""
+    """Rank 0 calls `look` in a round of the exchange, and every rank then calls `checkpoint` with the answer.
+
+    Attributes:
+        name: What must be the same on all ranks. With local copies, each node may have a path of its own.
+        warnings: What to tell the caller.
+    """
 
     def __init__(self, path: PathLike, storage: Storage, exchange: Exchange, format: str | None = None) -> None:
         self._path, self._storage, self._exchange, self._format = path, storage, exchange, format
         self._opened: tuple[Checkpoint, Reading] | None = None
+        self._is_on_nodes = storage.options.local_copies is not None and storage.is_local
+        self.name = "a folder with local_copies" if self._is_on_nodes else storage.path
+        self.warnings: list[str] = []
 
-    def look(self) -> FoundByRank0:
+    def look(self) -> FoundByRank0 | None:
+        """`None` means that rank 0 alone cannot tell, since each node has a folder of its own."""
+        return None if self._is_on_nodes else self._look_here()
+
+    def _look_here(self) -> FoundByRank0:
         pinned, manifest = self._storage.pinned(), manifest_at(self._storage, self._format)
         if isinstance(manifest, bytes):
             return FoundByRank0(pinned, manifest)
@@ -46,8 +59,15 @@ class Opener:
         self._opened = self._read(manifest, findings)
         return FoundByRank0(pinned, manifest, findings.finish())
 
-    def checkpoint(self, found: FoundByRank0) -> Checkpoint:
+    def checkpoint(self, found: FoundByRank0 | None) -> Checkpoint:
         """For another tool's files, this takes a round. A local path may be a copy on each node, which could differ."""
+        if found is None:
+            run = self._path.run if isinstance(self._path, PathInRun) else None
+            if (recovered := open_on_nodes(self._storage, self._exchange, run)) is not None:
+                pooled, recovery = recovered
+                self.warnings = recovery.warnings
+                return Reader(pooled, recovery.manifest).checkpoint()
+            found = self._exchange.agree(None, lambda _: self._look_here())
         self._storage.pin(found.pinned)
         if isinstance(found.manifest, bytes):
             return Reader(self._storage, found.manifest).checkpoint()
@@ -85,8 +105,8 @@ def open_on_all_ranks(path: PathLike, exchange: Exchange, options: Options, form
     storage = storage_at(path, options)
     opener = Opener(path, storage, exchange, format)
 
-    def look(paths: list[str]) -> FoundByRank0:
+    def look(paths: list[str]) -> FoundByRank0 | None:
         same_everywhere(paths, "the path")
         return opener.look()
 
-    return opener.checkpoint(exchange.agree(storage.path, look))
+    return opener.checkpoint(exchange.agree(opener.name, look))

@@ -20,6 +20,7 @@ from treeckpt.options import Options
 from treeckpt.ranks.exchange import Exchange, same_everywhere
 from treeckpt.restoring.opening import FoundByRank0, Opener
 from treeckpt.storage import storage_at
+from treeckpt.store.parts import only_a_part
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import DRIFTED, MESHES, Notes, field_by_path, notes_below
@@ -76,6 +77,8 @@ class Source:
 def source_of(tree: Any, rank: int, at: str | None = None) -> Source:
     """The part of a `Checkpoint` or any tree below `at`. What lies beside that need not be saveable."""
     if isinstance(tree, Checkpoint):
+        if tree._part is not None:
+            raise only_a_part(tree.path, tree._part, "it cannot be restored by itself")
         found = by_path(pruned(entry_list(tree._stored, keep_ranks=True, keep_lists=True), at))
         source = Source(
             tree.path, found, [path or None for path in tree._modules], tree._notes, os.path.isabs(tree.path)
@@ -123,10 +126,9 @@ def open_source(
     if isinstance(given, str | os.PathLike):
         storage = storage_at(given, options)
         opener = Opener(given, storage, exchange)
-        opening = exchange.agree(RestoreCall(call, storage.path, wanted, {}), partial(_open, opener))
-        assert opening.found is not None
+        opening = exchange.agree(RestoreCall(call, opener.name, wanted, {}), partial(_open, opener))
         source = source_of(opener.checkpoint(opening.found), exchange.rank, at)
-        source = replace(source, common=source.entries)
+        source = replace(source, common=source.entries, warnings=opener.warnings)
     else:
         source = source_of(given, exchange.rank, at)
         held: Keys = {path: set(v) for path, (_, v) in source.entries.items() if isinstance(v, ByRank) and len(v) == 1}

@@ -129,6 +129,10 @@ class Storage(ABC):
 
         yield read_into
 
+    def next_copy(self) -> Storage | None:
+        """Where to read the same files if they turn out to be damaged here."""
+        return None
+
     def exists(self, key: str) -> bool:
         """Whether there is such a file."""
         status = self.stat(key)

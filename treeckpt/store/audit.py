@@ -11,18 +11,20 @@ from treeckpt.layout.box import Box
 from treeckpt.storage import Storage
 from treeckpt.store.commit import read_manifest
 from treeckpt.store.manifest import MAX_BYTES
+from treeckpt.store.parts import read_file_list
 from treeckpt.store.reader import Reader
 from treeckpt.store.zarr import Pack, ZarrArray
+from treeckpt.tree.checkpoint import Report
 from treeckpt.workers import Task, run_tasks
 
 
-def audit(storage: Storage) -> list[str]:
-    """Read all of a checkpoint as a zarr reader would, and list what is wrong with it."""
+def audit(storage: Storage) -> Report:
+    """Read all of a checkpoint, or of a node's part of one, as a zarr reader would, and list what is wrong with it."""
     try:
         reader = Reader(storage, read_manifest(storage), direct=False)
         reader.checkpoint()
     except CorruptCheckpointError as error:
-        return [str(error)]
+        return Report(storage.path, (str(error),))
     problems: list[str] = []
 
     def attempt(check: Callable[[], object]) -> None:
@@ -41,20 +43,24 @@ def audit(storage: Storage) -> list[str]:
             raise CorruptCheckpointError(f"{storage.name(key)}, which describes {of} to zarr readers, is {state}.")
 
     def check_rank(rank: int) -> None:
+        if (local := reader.manifest.local) is not None:
+            read_file_list(storage, reader.manifest.attempt, rank, local.file_lists[rank])
         if reader.pack(rank).sizes:
             check_metadata(reader.pack(rank), "a pack")
 
     for load in list(reader.loaders):  # These add the per-rank arrays to the reader's.
         attempt(load)
-    tasks = [Task(0, partial(attempt, partial(check_rank, rank))) for rank in range(len(reader.manifest.indexes))]
+    ranks = filter(reader.holds, range(len(reader.manifest.indexes)))
+    tasks = [Task(0, partial(attempt, partial(check_rank, rank))) for rank in ranks]
     for array in reader.arrays.values():
-        if array.zarr is not None:
+        if array.zarr is not None and reader.holds(array.layout.first_writer):
             tasks.append(Task(0, partial(attempt, partial(check_metadata, array.zarr, shown(array.path)))))
         attempt(partial(array.blocks, Box.whole(array.shape)))
-        for box in array.layout.boxes:
-            tasks.append(Task(box.size * array.itemsize, partial(attempt, partial(array.bits, box))))
+        for box, writer in zip(array.layout.boxes, array.layout.writers, strict=True):
+            if reader.holds(writer):
+                tasks.append(Task(box.size * array.itemsize, partial(attempt, partial(array.bits, box))))
     run_tasks(tasks, storage.options, label="Verifying")
-    return sorted(set(problems))
+    return Report(storage.path, tuple(sorted(set(problems))), None if reader.part is None else str(reader.part))
 
 
 def _same_json(expected: bytes, found: bytes | None) -> bool:

@@ -19,13 +19,11 @@ from treeckpt.errors import (
 )
 from treeckpt.options import MiB
 from treeckpt.storage import Storage, StorageError
-from treeckpt.store.manifest import ATTEMPT, FOLDER, MANIFEST, MAX_BYTES, Manifest, index_key
+from treeckpt.store.manifest import ATTEMPT, ATTEMPT_FILE, ATTEMPT_FOLDER, MANIFEST, MAX_BYTES, Manifest, index_key
 from treeckpt.tree.bits import digest
 from treeckpt.workers import Task, polls, run_tasks
 
 _OUR_MANIFEST = re.compile(rf"{re.escape(MANIFEST)}((_[0-9a-f]+)?\.__lock)?")  # TensorStore writes it as a lock file.
-_OUR_FOLDER = rf"({FOLDER}|pack-\d+)"
-_OUR_FILE = re.compile(rf"index-\d+\.json((_[0-9a-f]+)?\.__lock)?|{_OUR_FOLDER}/(zarr\.json|c(\.\d+)*)")
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 _LAG_SECONDS = 65.0  # By default, an NFS client believes for up to a minute that a name is absent.
 
@@ -78,8 +76,11 @@ def lists_manifest(storage: Storage, children: Iterable[str]) -> bool:
     return not storage.child(MANIFEST).is_link if status is None else status.kind == "file"
 
 
-def new_attempt(storage: Storage, *, overwrite: bool) -> Attempt:
-    """Name an attempt, one above the manifest that is there, or else above the data that is. This writes nothing."""
+def new_attempt(storage: Storage, *, overwrite: bool, above: Iterable[str] = ()) -> Attempt:
+    """Name an attempt, one above the manifest that is there, or else above the data that is. This writes nothing.
+
+    It is also `above` these attempts, which other nodes have at their paths.
+    """
     if storage.is_local and storage.exists(""):
         raise CheckpointExistsError(f"{storage.path} is a file, and a checkpoint is a folder. Choose another path.")
     data, generation = storage.read_current(MANIFEST, MAX_BYTES)
@@ -93,6 +94,7 @@ def new_attempt(storage: Storage, *, overwrite: bool) -> Attempt:
     except CorruptCheckpointError:
         attempts = attempts_in(storage.list() if children is None else children)
         last, replaces = max(map(_sequence, attempts), default=0), None
+    last = max([last, *map(_sequence, above)])
     return Attempt(f"{last + 1}-{_scope_tag(storage)}{secrets.token_hex(4)}", generation, replaces)
 
 
@@ -114,7 +116,7 @@ def cannot_commit(storage: Storage, own: Attempt, other: str) -> bool:
     if not other.partition("-")[2].startswith(_scope_tag(storage)):
         return False
     # A writer makes its folder before its claim, but writes data only after it.
-    has_data = any(re.fullmatch(_OUR_FOLDER, name) for name in storage.list(other))
+    has_data = any(re.fullmatch(ATTEMPT_FOLDER, name) for name in storage.list(other))
     return has_data and not storage.is_claimed(index_key(other, 0))
 
 
@@ -187,10 +189,10 @@ def commit_unknown(storage: Storage, cause: BaseException) -> CommitUnknownError
     )
 
 
-def superseded_by(storage: Storage, attempt: Attempt) -> list[str]:
+def superseded_by(storage: Storage, attempt: str) -> list[str]:
     """After an attempt's commit, the others that can no longer commit."""
-    others = (name for name in attempts_in(storage.list()) if name != attempt.name)
-    return [name for name in others if _sequence(name) <= _sequence(attempt.name)]
+    others = (name for name in attempts_in(storage.list()) if name != attempt)
+    return [name for name in others if _sequence(name) <= _sequence(attempt)]
 
 
 def remove_attempts(storage: Storage, names: Iterable[str]) -> None:
@@ -237,12 +239,12 @@ def remove(storage: Storage) -> None:
 
 
 def remove_attempt(storage: Storage, name: str) -> None:
-    ours = [f"{name}/{key}" for key in storage.list(name, deep=True) if _OUR_FILE.fullmatch(key)]
+    ours = [f"{name}/{key}" for key in storage.list(name, deep=True) if ATTEMPT_FILE.fullmatch(key)]
     storage.delete(sorted(ours, key=lambda key: key.count("/")))  # The indexes first, which a writer notices.
     attempt = storage.child(name)
     if storage.is_local and not attempt.is_link:
         for folder in attempt.list():  # A process that was killed leaves some without a file.
-            if re.fullmatch(_OUR_FOLDER, folder):
+            if re.fullmatch(ATTEMPT_FOLDER, folder):
                 attempt.child(folder).remove_if_empty()
         attempt.remove_if_empty()
 
