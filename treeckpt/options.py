@@ -35,6 +35,8 @@ class Options:
         overlap: Let `save_async` return before it has copied the parameters and slots of the tree's optimizers.
             Their next `step()` waits for the copy, and nothing else may write to them until then. Such a write
             fails the save, but one through `.data`, NumPy or a fused kernel goes unnoticed.
+        local_copies: The path is on each node's own disk, and this many nodes hold each piece. Ranks that see the
+            same folder are one node. Pass it to the restore too, which then gets what its node lacks from the others.
         progress: Whether the first rank shows a progress bar for foreground work. By default it does
             once the work has taken a second, on a terminal or in a notebook.
         storage: Settings for TensorStore's key-value store, such as `endpoint` for S3, or
@@ -54,6 +56,7 @@ class Options:
     verify: bool = True
     share_reads: bool = False
     overlap: bool = False
+    local_copies: int | None = None
     progress: bool | None = None
     storage: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
@@ -68,6 +71,8 @@ class Options:
             value = getattr(self, name)
             if not (isinstance(value, int) and value >= least) and (name, value) != ("pack_below", None):
                 raise SettingError(f"Options: {name} is a whole number of at least {least}, not {value!r}.")
+        if not (self.local_copies is None or (type(self.local_copies) is int and self.local_copies >= 1)):
+            raise SettingError(f"Options: local_copies is None or a whole number from 1 up, not {self.local_copies!r}.")
         if self.chunk_bytes > 2048 * MiB:
             raise SettingError(f"Options: chunk_bytes is at most 2 GiB, not {self.chunk_bytes}.")
         if not isinstance(self.overlap, bool):

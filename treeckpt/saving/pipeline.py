@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import pickle
 import secrets
 import time
@@ -25,6 +26,7 @@ from treeckpt.live.naming import GroupIdentity, number_groups
 from treeckpt.options import MiB, Options
 from treeckpt.ranks.exchange import Exchange, agree_on_common, open_exchange, rank_in, same_everywhere
 from treeckpt.saving.cleanup import Cleanup
+from treeckpt.saving.copies import NodeParticipant, NodesBeforeSave, prepare_nodes, require_own_disk
 from treeckpt.saving.description import (
     Checksums,
     Compared,
@@ -53,7 +55,7 @@ from treeckpt.store.commit import (
     superseded_by,
 )
 from treeckpt.store.leftovers import remove_leftovers
-from treeckpt.store.manifest import Manifest, encode_tree
+from treeckpt.store.manifest import Manifest, Origin, encode_tree
 from treeckpt.store.writer import Written
 from treeckpt.tree.bits import digest
 from treeckpt.tree.checkpoint import Checkpoint
@@ -67,7 +69,10 @@ _MOST_REMEMBERED = 4
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """What one rank was asked to save, and where. `needs_base` makes it an error if `base` holds no checkpoint."""
+    """What one rank was asked to save, and where. `needs_base` makes it an error if `base` holds no checkpoint.
+
+    A manager with local copies gives the `origin`, which it takes from all of the run's steps.
+    """
 
     tree: TreeToSave
     storage: Storage
@@ -75,6 +80,7 @@ class SaveRequest:
     metadata: Any
     base: Storage | None
     needs_base: bool = True
+    origin: Origin | None = None
 
 
 @uncollected()
@@ -88,23 +94,24 @@ def request_for(
     base: PathLike | Checkpoint | None = None,
     at: str | None = None,
 ) -> SaveRequest:
-    """Check the arguments of a save, and capture its tree."""
+    """Check the arguments of a save, and capture its tree unless that is a `TreeToSave` already."""
     storage = storage_at(path, options)
+    require_own_disk(storage)
     plain = plain_tree({"metadata": {} if metadata is None else metadata}, 0)
     if arrays := [name for name, (_, leaf) in entries(plain).items() if not (is_scalar(leaf) or is_empty(leaf))]:
         raise UnsupportedLeafError(f"Metadata holds no arrays, and {listed(arrays)} is one. Use .item() or .tolist().")
     earlier = None if base is None else storage_at(base.path if isinstance(base, Checkpoint) else base, options)
-    captured = TreeToSave.of(capture(tree, rank_in(options), keep_lists=not at), at)
+    captured = tree if isinstance(tree, TreeToSave) else TreeToSave.of(capture(tree, rank_in(options), keep_lists=not at), at)
     return SaveRequest(captured, storage, overwrite, encode_tree(plain["metadata"]), earlier)
 
 
 @contextlib.contextmanager
-def open_save(options: Options, path: object) -> Iterator[SaveRun]:
+def open_save(options: Options, path: object, channel: str = "save") -> Iterator[SaveRun]:
     """Meet the other ranks for a save. If the block fails on any, it fails on all, and leaves no files."""
     run = None
     try:
-        with open_exchange(options, "save", str(path)) as exchange:
-            run = SaveRun(exchange, options)
+        with open_exchange(options, channel, _subject(path, options)) as exchange:
+            run = SaveRun(exchange, options, channel)
             yield run
     except BaseException as error:
         if run is not None:
@@ -114,11 +121,17 @@ def open_save(options: Options, path: object) -> Iterator[SaveRun]:
         warn(message)
 
 
+def _subject(path: object, options: Options) -> str:
+    """What tells this save from a rank's earlier ones. A path does not, where each node may have its own."""
+    return "local" if options.local_copies is not None and isinstance(path, str | os.PathLike) else str(path)
+
+
 class Announcement(NamedTuple):
     """A rank's first message. `structure` is a digest of its description, and `agreement` the one it has for that."""
 
-    path: str
+    path: str | None
     compression: str | None
+    local_copies: int | None
     structure: str
     agreement: str | None
     groups: dict[GroupIdentity, str]
@@ -161,8 +174,9 @@ class SaveRun:
 
     request: SaveRequest
 
-    def __init__(self, exchange: Exchange, options: Options) -> None:
-        self.exchange, self._options = exchange, options
+    def __init__(self, exchange: Exchange, options: Options, channel: str = "save") -> None:
+        self.exchange, self._options, self._channel = exchange, options, channel
+        self._nodes: NodesBeforeSave | None = None
         self.warnings: list[str] = []
         self.participant: Participant | None = None
         # Only rank 0 sets the rest.
@@ -176,15 +190,32 @@ class SaveRun:
         """`accepted` is called once every rank has come with a request, before the storage is touched."""
         self.request = request
         key, agreement, leaves = self.compare(accepted)
+        if self._options.local_copies is not None:
+            base = request.base if request.needs_base else None
+            self._nodes = prepare_nodes(self.exchange, request.storage, request.overwrite, base, request.origin)
         plan, attempt = self.assign(key, agreement, leaves)
         share = share_of(self.exchange.rank, leaves, plan, self._options)
-        self.participant = Participant(self.exchange, request.storage, attempt, share)
-        written = self.participant.write(request.base)
-        request.tree.require_unchanged()
-        self.participant.agree_on_outcome(written, partial(self._commit, plan))
-        self.warnings = warnings_for(plan, leaves, request.tree)
-        if self.attempt is not None:  # The other ranks have their answer, and do not wait for this.
-            self._remove_superseded(request.storage, self.attempt)
+        if self._nodes is None:
+            self.participant = Participant(self.exchange, request.storage, attempt, share)
+            written = self.participant.write(request.base)
+            request.tree.require_unchanged()
+            self.participant.agree_on_outcome(written, partial(self._commit, plan))
+        else:
+            self.participant = on_node = NodeParticipant(self.exchange, request.storage, attempt, share, self._nodes)
+            on_node.write_with_copies(request.base, partial(self.manifest, plan))
+            request.tree.require_unchanged()
+            on_node.agree_on_outcome(None, partial(self._commit_on_first_node, on_node))
+            on_node.commit_on_other_nodes()
+            self.warnings += on_node.warnings
+        self.warnings += warnings_for(plan, leaves, request.tree)
+        if self.participant.acts_for_folder:  # The other ranks have their answer, and do not wait for this.
+            self._remove_superseded(request.storage, attempt)
+
+    def afterwards(self, work: Callable[[], None]) -> None:
+        """After the commit, run `work` on rank 0, and with local copies on every other rank too."""
+        if self._nodes is not None and self.exchange.rank:
+            work()
+        self.exchange.afterwards(work)
 
     def compare(self, accepted: Callable[[], None]) -> tuple[str, _Agreement, dict[str, Entry]]:
         """Agree on the tree's structure. This gives the agreement, its key, and the leaves under their final paths."""
@@ -192,14 +223,14 @@ class SaveRun:
         description, boxes = describe(tree, exchange.size, options.chunk_bytes)
         pickled = pickle.dumps(description)
         structure = digest(pickled)
-        key = digest(
-            pickle.dumps((structure, boxes, exchange.rank, exchange.size, options.chunk_bytes, options.pack_below))
-        )
+        settings = self._channel, options.chunk_bytes, options.pack_below, options.local_copies
+        key = digest(pickle.dumps((structure, boxes, exchange.rank, exchange.size, settings)))
         # It is put back only once the plan is agreed, so a rank that fails before makes all start afresh next time.
         agreement = _agreements.pop(key, None)
         name = None if agreement is None else agreement.name
-        path, compression = self.request.storage.path, options.compression
-        announcement = Announcement(path, compression, structure, name, tree.groups, tree.zero_shares)
+        copies = options.local_copies
+        path = self.request.storage.path if copies is None else None  # Each node may have a path of its own.
+        announcement = Announcement(path, options.compression, copies, structure, name, tree.groups, tree.zero_shares)
         answer = exchange.agree(announcement, partial(self._accept, agreement))
         accepted()
         if answer.new_agreement is not None:
@@ -245,7 +276,7 @@ class SaveRun:
                 seconds if blocked is None else blocked,
             )
 
-    def _remove_superseded(self, storage: Storage, attempt: Attempt) -> None:
+    def _remove_superseded(self, storage: Storage, attempt: str) -> None:
         try:
             if names := superseded_by(storage, attempt):
                 description = f"Removing the older files in {shown(storage.path)}"
@@ -255,6 +286,7 @@ class SaveRun:
             self.warnings.append(f"{summary} {error}")
 
     def _accept(self, agreement: _Agreement | None, ranks: list[Announcement]) -> Acceptance:
+        same_everywhere([rank.local_copies for rank in ranks], "local_copies")
         same_everywhere([rank.path for rank in ranks], "the path")
         same_everywhere([rank.compression for rank in ranks], "the compression")
         _require_all_zero_shares(ranks)
@@ -285,26 +317,42 @@ class SaveRun:
         assert agreement.merged is not None
         plan, self._contents = plan_save(agreement.merged, ranks, self._options, agreement.plan)
         request = self.request
-        if request.base is not None and request.needs_base:
-            read_manifest(request.base)  # A mistyped base would otherwise cost a full save each time, in silence.
-        self.attempt = new_attempt(request.storage, overwrite=request.overwrite)
-        with contextlib.suppress(StorageError):  # The commit tries again, and warns of what it cannot remove.
-            folder = request.storage.at(request.storage.path)  # A save through a symbolic link owns what it leads to.
-            reclaim = partial(remove_leftovers, folder, is_dead=partial(cannot_commit, folder, self.attempt))
-            Cleanup().run(reclaim, f"Deleting what earlier saves left in {shown(folder.path)}", self._options)
+        if self._nodes is None:
+            self.attempt = self._new_attempt_after_reclaiming()
+        else:  # `prepare_nodes` has looked for the base, and has made room.
+            self.attempt = new_attempt(request.storage, overwrite=request.overwrite, above=self._nodes.attempts)
         begin(request.storage, self.attempt)
         return None if plan is agreement.plan else plan, self.attempt.name
+
+    def _new_attempt_after_reclaiming(self) -> Attempt:
+        request = self.request
+        if request.base is not None and request.needs_base:
+            read_manifest(request.base)  # A mistyped base would otherwise cost a full save each time, in silence.
+        attempt = new_attempt(request.storage, overwrite=request.overwrite)
+        with contextlib.suppress(StorageError):  # The commit tries again, and warns of what it cannot remove.
+            folder = request.storage.at(request.storage.path)  # A save through a symbolic link owns what it leads to.
+            reclaim = partial(remove_leftovers, folder, is_dead=partial(cannot_commit, folder, attempt))
+            Cleanup().run(reclaim, f"Deleting what earlier saves left in {shown(folder.path)}", self._options)
+        return attempt
 
     def manifest(self, plan: SavePlan, ranks: list[Written]) -> Manifest:
         assert self.attempt is not None
         assert self._contents is not None
+        self._nbytes = sum(rank.nbytes for rank in ranks)
         indexes = [rank.index for rank in ranks]
         return self._contents.manifest(plan, self.attempt.name, self._options, self.request.metadata, indexes)
 
     def _commit(self, plan: SavePlan, ranks: list[Written]) -> CheckpointError | None:
         assert self.attempt is not None
-        self._nbytes = sum(rank.nbytes for rank in ranks)
         data = prepare_commit(self.request.storage, self.attempt, self.manifest(plan, ranks), self.exchange.check)
+        return self._seal_and_commit(data)
+
+    def _commit_on_first_node(self, on_node: NodeParticipant, ranks: list[None]) -> CheckpointError | None:
+        on_node.unstage_manifest()
+        return self._seal_and_commit(on_node.manifest)
+
+    def _seal_and_commit(self, data: bytes) -> CheckpointError | None:
+        assert self.attempt is not None
         self.exchange.seal()
         try:
             commit(self.request.storage, self.attempt, data)
