@@ -66,6 +66,8 @@ class Stats(Viewed):
 
     Rows follow the first dimension that is longer than 1, and columns the rest, flattened.
     """
+    _paths: tuple[str, ...] = field(default=(), compare=False)
+    """Those of the array, if it is a leaf of a checkpoint."""
 
     @property
     def finite(self) -> bool:
