@@ -2,7 +2,7 @@
 
 Run this on each of three nodes. HOST is a machine that outlives them, or the first of them:
 
-    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Each restart then gets a new store, without the dead ranks' addresses.
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1  # Each restart then gets a new store, without dead ranks' addresses.
     torchrun --nnodes 2:3 --nproc-per-node 8 --max-restarts 10 --rdzv-backend c10d --rdzv-endpoint HOST:29400 \\
         examples/node_local.py /local/run --backing s3://bucket/run
 

@@ -65,7 +65,9 @@ def elastic_node(port, nodes, script, *arguments):
 
 @contextlib.contextmanager
 def _running(module, command, **variables):
-    environment = os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment = (
+        os.environ | variables | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    )
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "w") as log:
         agent = subprocess.Popen(
             [sys.executable, "-m", module, f"--log-dir={scratch}", *map(str, command)],

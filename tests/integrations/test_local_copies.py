@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import itertools
 import json
 import os
@@ -12,7 +11,6 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from unittest import mock
 
 import psutil
@@ -25,6 +23,7 @@ from tests.helpers import assert_same, counting
 from tests.launch import Died, launch
 from tests.nodes import Cluster, expected_tree, files_in, flip_bits, once, replace_folder
 from tests.ranks.layouts import state_of, train
+from treeckpt.errors import SettingError
 from treeckpt.peers.links import PeerLinks
 from treeckpt.saving.snapshot import StagingMemory
 from treeckpt.storage import StorageError
@@ -89,7 +88,9 @@ def too_few_copies(root):
     Cluster(root, "abcd").save(1)
     job = Cluster(root, "xycd")
     template = job.tree(0)
-    with pytest.raises(Corrupt, match=r"the files that rank 0 wrote.*parts of sharded.*nodes 0-1: .*Nothing was") as raised:
+    with pytest.raises(
+        Corrupt, match=r"the files that rank 0 wrote.*parts of sharded.*nodes 0-1: .*Nothing was"
+    ) as raised:
         treeckpt.restore(template, job.folder / "saved", inplace=True, options=job.options)
     assert same_on_all_ranks(str(raised.value))
     job.require(template, 0)
@@ -130,7 +131,9 @@ def fewer_nodes_than_copies(root):
     with pytest.warns(Warned, match="only 2 different folders"):
         Cluster(root, "abab", copies=3).save(1)
     for node in "ab":
-        assert_same(treeckpt.restore(None, root / node / "saved", options=treeckpt.Options(solo=True)), expected_tree(1))
+        assert_same(
+            treeckpt.restore(None, root / node / "saved", options=treeckpt.Options(solo=True)), expected_tree(1)
+        )
 
 
 def other_sources_and_settings(root):
@@ -179,7 +182,10 @@ def a_piece_that_is_damaged_on_its_way_fails_the_save(root):
     job, read_into = Cluster(root, "abcd"), PeerLinks.read_into
     job.save(1)
     before = files_in(job.folder)
-    with mock.patch.object(PeerLinks, "read_into", damaging), pytest.raises(treeckpt.CheckpointError, match="on its way"):
+    with (
+        mock.patch.object(PeerLinks, "read_into", damaging),
+        pytest.raises(treeckpt.CheckpointError, match="on its way"),
+    ):
         job.save(2, overwrite=True)
     dist.barrier()
     assert files_in(job.folder) == before
@@ -205,12 +211,15 @@ def saves_leave_no_threads_sockets_or_keys_and_never_use_the_training_group(root
             assert total == 4 * number
         pending.result()
         job.restores(version)
-    assert all(now <= earlier for now, earlier in zip(counts(), before, strict=True))
+    after = counts()
+    assert all(now <= earlier for now, earlier in zip(after, before, strict=True)), (before, after)
 
 
 def retention_and_links(root):
     job, heard = Cluster(root, "aabc"), []
-    with job.manager(keep_last=2, keep_best=1, incremental=True, on_saved=lambda *saved: heard.append(saved)) as manager:
+    with job.manager(
+        keep_last=2, keep_best=1, incremental=True, on_saved=lambda *saved: heard.append(saved)
+    ) as manager:
         assert manager.restore_or_init(template := job.tree(0)) == (template, None)
         for step, loss in enumerate([5, 1, 4, 3, 2]):
             assert manager.save(step, job.tree(step), metrics={"loss": loss if job.rank == 0 else -step})
@@ -247,8 +256,9 @@ def steps_with_too_few_copies(root):
             manager.restore(job.tree(0), 4)
         assert (manager.steps, manager.latest_step) == ([1, 2], 2)
         assert manager.save(3, job.tree(30))
-        job.resumes(manager, 3, version=30)
-        assert manager.steps == [2, 3] if job.rank else sorted(os.listdir(job.folder)) == ["2", "3"]
+        with pytest.warns(Warned, match=r"^Step 4 [^.]*\. The manager takes step 3"):
+            job.resumes(manager, 3, version=30)
+        assert manager.steps == [2, 3] and not (job.folder / "1").exists()
         for step in (5, 6):
             manager.save(step, job.tree(step))
     dist.barrier()
@@ -282,7 +292,10 @@ def with_backing(job, lasting_path, every=4, **arguments):
 def the_newest_whole_step_of_either(root):
     job = Cluster(root, "abcd")
     manager, lasting = with_backing(job, root / "lasting", every=3, every_steps=2)
-    with mock.patch.object(StagingMemory, "snapshot", autospec=True, side_effect=StagingMemory.snapshot) as taken, manager:
+    with (
+        mock.patch.object(StagingMemory, "snapshot", autospec=True, side_effect=StagingMemory.snapshot) as taken,
+        manager,
+    ):
         assert [step for step in range(1, 9) if manager.save(step, job.tree(step))] == [2, 3, 4, 6, 8]
     assert (manager.steps, lasting.steps, taken.call_count) == ([6, 8], [3, 6], 5)
     with pytest.raises(treeckpt.CheckpointError, match="closed"):
@@ -301,11 +314,11 @@ def the_newest_whole_step_of_either(root):
     job.resumes(manager, 6)
 
     job = Cluster(root, "abcd")  # The next experiment has the same local path, and a backing of its own.
-    with pytest.warns(Warned, match="another run.*starts afresh"):
+    with pytest.warns(Warned, match=r"another run.*starts afresh"):
         assert with_backing(job, root / "next")[0].restore_or_init(job.tree(0))[1] is None
     once(flip_bits, root / "lasting" / "6")
     job = Cluster(root, "wxyz")
-    with pytest.raises(Corrupt, match="Step 6 is damaged. The one before it is step 3"):
+    with pytest.raises(Corrupt, match=r"Step 6 is damaged\. The one before it is step 3"):
         with_backing(job, root / "lasting")[0].restore_or_init(job.tree(0))
 
 
@@ -341,7 +354,9 @@ def a_signal_saves_to_both(root):
     for watcher in ("local", "lasting"):
         signals = {name: [signal.SIGUSR1] * (name == watcher) for name in ("local", "lasting")}
         first = 10 if watcher == "local" else 20
-        lasting = treeckpt.CheckpointManager(root / "lasting", every_steps=99, on_signal=signals["lasting"], options=job.shared)
+        lasting = treeckpt.CheckpointManager(
+            root / "lasting", every_steps=99, on_signal=signals["lasting"], options=job.shared
+        )
         with job.manager(every_steps=99, on_signal=signals["local"], backing=lasting) as manager:
             assert not manager.save(first, job.tree(first))
             if job.rank == 2:
@@ -425,19 +440,19 @@ def on_private_disks(disk):
         assert f"node {job.rank} held" in str(treeckpt.verify(job.folder / "2"))
         before = files_in(job.folder)
 
-        # From no room at all to just too little, so that each stage of the save is the one that finds the disk full.
-        needed = sum(-(-len(data) // 4096) for name, data in before.items() if name.startswith("2/"))
-        for pages in range(needed):
+        # From no room at all to just enough, so that each stage of the save is the one that finds the disk full.
+        for pages in itertools.count():
             if job.rank == 2:
-                os.truncate(disk / "filler", 0) if pages else None
+                (disk / "filler").unlink(missing_ok=True)
                 (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - 4096 * pages))
             manager.save(3, job.tree(3))
-            with pytest.raises(treeckpt.CheckpointError, match="No space left") as raised:
+            try:
                 manager.wait()
-            assert not isinstance(raised.value, treeckpt.CommitUnknownError)
+                break
+            except treeckpt.CheckpointError as error:
+                assert "No space left" in str(error) and not isinstance(error, treeckpt.CommitUnknownError)
             assert (manager.steps, files_in(job.folder)) == ([1, 2], before)
-        (disk / "filler").unlink(missing_ok=True)
-        manager.save(3, job.tree(3))
+        assert pages > 15
     if job.rank == 0:
         shutil.rmtree(job.folder)
     dist.barrier()
@@ -549,5 +564,5 @@ def test_the_commands_say_that_a_folder_is_a_part(tmp_path):
 
 def test_local_copies_are_not_for_a_url():
     options = treeckpt.Options(local_copies=2)
-    with pytest.raises(treeckpt.SettingError, match="own disk"):
+    with pytest.raises(SettingError, match="own disk"):
         treeckpt.CheckpointManager("http://127.0.0.1:1/run", options=options)

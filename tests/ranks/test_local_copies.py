@@ -12,6 +12,7 @@ import treeckpt
 from tests.helpers import assert_same
 from tests.launch import launch
 from tests.nodes import Cluster, expected_tree, files_in, once
+from treeckpt.errors import SettingError
 from treeckpt.peers.placement import plan_copies
 
 
@@ -102,7 +103,7 @@ def test_one_folder_says_which_part_it_is(three_nodes, tmp_path, capsys):
 
 @pytest.mark.parametrize("copies", [0, True, 1.5, "2"])
 def test_local_copies_is_a_count(copies):
-    with pytest.raises(treeckpt.SettingError, match="local_copies"):
+    with pytest.raises(SettingError, match="local_copies"):
         treeckpt.Options(local_copies=copies)
 
 
@@ -117,5 +118,5 @@ def test_a_backing_that_cannot_work_is_refused(tmp_path):
         (manager("lasting", backing=manager("further")), "no backing of its own"),
         (manager("lasting", options=treeckpt.Options(solo=True)), "group and solo"),
     ]:
-        with pytest.raises(treeckpt.SettingError, match=cause):
+        with pytest.raises(SettingError, match=cause):
             manager("local", backing=backing)

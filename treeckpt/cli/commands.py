@@ -65,7 +65,8 @@ def diff(
 def verify(path: Source, format: Format = None, json: Json = False) -> None:
     """Read all of a checkpoint, and report any damage."""
     found = treeckpt.verify(path, format=format)
-    report(text.result(table_of(found), None), {"path": found._path, "ok": found.ok, "problems": found.problems}, json)
+    data = {"path": found._path, "ok": found.ok, "problems": found.problems}
+    report(text.result(table_of(found), None), data | ({"part": found._part} if found._part else {}), json)
     raise Exit(0 if found.ok else 1)
 
 

@@ -1,12 +1,13 @@
 """`treeckpt ls`: a checkpoint's leaves, or a run's steps."""
 
+import sys
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Exit
 
 import treeckpt
-from treeckpt.cli.console import Depth, Format, Globs, Json, leaf_data, report, step_data
+from treeckpt.cli.console import Depth, Format, Globs, Json, leaf_data, report, say, step_data
 from treeckpt.errors import SettingError, shown
 from treeckpt.inspection import text
 from treeckpt.inspection.formatting import counted, printable, size_text
@@ -31,7 +32,9 @@ def ls(
     storage = storage_at(path, Options())
     run = None if format else run_at(storage)
     if run is None:
-        _list_leaves(matching(treeckpt.open(path, format=format)._leaves, globs or []), depth, json)
+        checkpoint = treeckpt.open(path, format=format)
+        _list_leaves(matching(checkpoint._leaves, globs or []), depth, json)
+        _say_if_part(shown(checkpoint.path), checkpoint._part)
     elif globs or depth:
         latest = run.folders[max(run.folders)].path
         raise SettingError(f"{storage.path} is a run. Globs and --depth are for a step, such as {latest}.")
@@ -67,4 +70,11 @@ def _list_steps(run: RunOverview, json: bool) -> None:
         else:
             rows.append(TableRow((str(record.step), record.state, "", "", ""), "dim"))
     report(text.table(rows, right=[0, 2, 3], indent=""), list(map(step_data, run.records)), json)
+    for record in run.records:
+        _say_if_part(f"Step {record.step}", record.totals.get("part"))
     raise Exit(1 if any(record.state == "unreadable" for record in run.records) else 0)
+
+
+def _say_if_part(subject: str, part: str | None) -> None:
+    if part is not None:
+        say([text.TextLine(f"{subject} is only {part}.", "warn")], sys.stderr)

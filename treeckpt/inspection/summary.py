@@ -142,6 +142,7 @@ class Summary(TreeSummary):
             "world size": str(checkpoint.world_size or ""),
             "saved": "" if time is None else time.strftime("%Y-%m-%d %H:%M:%S %Z").strip(),
             "dtypes": _sizes(self.dtypes),
+            "holds only": checkpoint._part or "",
             "also holds": printable(str(checkpoint._left_out or ""), 300),
         }
         return {name: fact for name, fact in facts.items() if fact}
@@ -166,7 +167,7 @@ class Summary(TreeSummary):
             "world_size": checkpoint.world_size,
             "time": checkpoint.time.isoformat() if checkpoint.time else None,
             "metadata": checkpoint.metadata,
-        }
+        } | ({} if checkpoint._part is None else {"part": checkpoint._part})
 
 
 def _sizes(nbytes_by_name: Mapping[str, int]) -> str:

@@ -80,6 +80,8 @@ def _of_plan(plan: Plan) -> ResultTable:
 def _of_report(report: Report) -> ResultTable:
     verdict = "is sound" if report.ok else f"is damaged ({counted(len(report.problems), 'problem')})"
     rows = [TableRow((printable(problem),)) for problem in report.problems]
+    if report._part is not None:
+        verdict = f"is {report._part}. That part {verdict}"
     return ResultTable(f"{printable(report._path)} {verdict}.", "good" if report.ok else "bad", ("",), rows)
 
 

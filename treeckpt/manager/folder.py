@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 from treeckpt.errors import (
     CheckpointChangedError,
@@ -16,7 +17,9 @@ from treeckpt.errors import (
 )
 from treeckpt.manager.policy import STEP_LIMIT
 from treeckpt.options import MiB
-from treeckpt.storage import Storage
+from treeckpt.ranks.exchange import Exchange
+from treeckpt.saving.pipeline import SaveRequest
+from treeckpt.storage import PathLike, Storage
 from treeckpt.store.commit import lists_manifest
 from treeckpt.store.manifest import MANIFEST
 from treeckpt.store.steps import open_step, step_numbers
@@ -24,8 +27,43 @@ from treeckpt.workers import Task, run_tasks
 
 
 class Folder:
+    """A directory that all ranks share. `NodeFolder` is one on each node's own disk."""
+
+    is_on_nodes = False
+
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
+
+    @property
+    def shared_name(self) -> str:
+        """What must be the same on all ranks."""
+        return "the nodes' own disks" if self.is_on_nodes else self.storage.path
+
+    def survey(self, exchange: Exchange) -> None:
+        """On all ranks, before rank 0 decides for them. Here it sees all that there is by itself."""
+
+    def source_at(self, step: int) -> PathLike:
+        """What to restore a step from."""
+        return self.at(step).path
+
+    def request_at(self, step: int, request: SaveRequest) -> SaveRequest:
+        """The request to save a step, with what only the folder knows."""
+        return request
+
+    def passed_over(self, chosen: int | None, step: int | None) -> list[str]:
+        """Why better steps than the `chosen` one cannot be restored. `step` is the one that was asked for, if any."""
+        return []
+
+    def pass_over(self, step: int, error: CorruptCheckpointError) -> None:
+        """Take no more notice of a step that has turned out to be damaged. On shared storage, that is an error."""
+        before = self.latest(below=step)
+        advice = (
+            "There is no earlier step."
+            if before is None
+            else f"The one before it is step {before}: restore(template, {before}) reads that, "
+            f"and the run resumes from it once {self.at(step).path} is deleted."
+        )
+        raise CorruptCheckpointError(f"Step {step} is damaged. {advice} {error}") from error
 
     def at(self, step: int) -> Storage:
         return self.storage.child(str(step))
@@ -96,13 +134,17 @@ class Folder:
 
     def read_score(self, step: int, metric: str) -> float:
         """Like `score`, but it raises if the manifest is missing or damaged, which says nothing about the metric."""
-        match open_step(self.at(step)).metadata:
-            case {"metrics": dict(metrics)} if isinstance(metrics.get(metric), int | float):
-                return float(metrics[metric])
-        return math.nan
+        return score_in(open_step(self.at(step)).metadata, metric)
 
     def is_committed(self, step: int) -> bool:
         """A network filesystem can deny a file that is there, so the step's listing is asked too."""
         if self.storage.exists(f"{step}/{MANIFEST}"):
             return True
         return lists_manifest(self.at(step), self.storage.list(str(step)))
+
+
+def score_in(metadata: Any, metric: str) -> float:
+    match metadata:
+        case {"metrics": dict(metrics)} if isinstance(metrics.get(metric), int | float):
+            return float(metrics[metric])
+    return math.nan

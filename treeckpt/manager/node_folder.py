@@ -143,7 +143,9 @@ class NodeFolder(Folder):
         for rank, report in by_node.items():
             for step, holding in report.items():
                 by_step.setdefault(step, {})[rank] = holding
-        origin = next_origin(run, (holding for report in by_node.values() for holding in report.values()), self._backing)
+        origin = next_origin(
+            run, (holding for report in by_node.values() for holding in report.values()), self._backing
+        )
         return origin, {step: self._judge_step(holdings, run) for step, holdings in by_step.items()}
 
     def _judge_step(self, holdings: Holdings, run: str | None) -> StepOnNodes:

@@ -60,7 +60,9 @@ class SaveTrigger:
         self._saved_at = clock()
         self._latest = STEP_LIMIT  # As far as all ranks know. A step up to this needs a look at the storage.
 
-    def decide(self, step: int, force: bool, pending: background.PendingSave, *, signalled: bool = False) -> SaveDecision:
+    def decide(
+        self, step: int, force: bool, pending: background.PendingSave, *, signalled: bool = False
+    ) -> SaveDecision:
         """If `pending`, the last save, has failed unseen on any rank, every rank must go on to `raise_failure`."""
         if not (force or signalled) and self._is_surely_idle(step):
             return SaveDecision(self._latest)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
+import bisect
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MOST_PASSES = 8
+_MOST_PASSES = 16
 
 
 class CopyPlan(NamedTuple):
@@ -36,7 +36,7 @@ def plan_copies(nodes: list[list[int]], sizes: Sequence[int], copies: int) -> Co
     for node, ranks in enumerate(nodes):
         for rank in ranks:
             holders[rank] = [(node + step) % len(nodes) for step in range(min(copies, len(nodes)))]
-    _even_out(holders, sizes, len(nodes))
+    _Disks(holders, sizes, len(nodes)).even_out()
 
     fetches: list[list[int]] = [[] for _ in sizes]
     fetched = [0] * len(sizes)
@@ -48,39 +48,54 @@ def plan_copies(nodes: list[list[int]], sizes: Sequence[int], copies: int) -> Co
     return CopyPlan(nodes, holders, fetches)
 
 
-def _even_out(holders: list[list[int]], sizes: Sequence[int], node_count: int) -> None:
-    """Move each copy to the emptiest node that lacks it, for as long as such a move narrows the gap between the two."""
-    loads = [0] * node_count
-    for size, nodes in zip(sizes, holders, strict=True):
-        for node in nodes:
-            loads[node] += size
-    emptiest = sorted((load, node) for node, load in enumerate(loads))  # A heap, in which some entries go out of date.
+class _Disks:
+    """How full each node is, while copies move between them. It changes `holders` in place."""
 
-    def emptiest_besides(taken: list[int]) -> int | None:
-        found, skipped = None, []
-        while emptiest and found is None:
-            load, node = heapq.heappop(emptiest)
-            if load == loads[node]:
-                skipped.append((load, node))
-                found = None if node in taken else node
-        for entry in set(skipped):
-            heapq.heappush(emptiest, entry)
-        return found
+    def __init__(self, holders: list[list[int]], sizes: Sequence[int], node_count: int) -> None:
+        self._holders, self._sizes = holders, sizes
+        self._loads = [0] * node_count
+        self._copies_on: list[set[int]] = [set() for _ in range(node_count)]
+        for rank, nodes in enumerate(holders):
+            for node in nodes:
+                self._loads[node] += sizes[rank]
+            for node in nodes[1:]:
+                self._copies_on[node].add(rank)
+        self._by_load = sorted((load, node) for node, load in enumerate(self._loads))
 
-    for _ in range(_MOST_PASSES):
-        has_moved = False
-        for rank in _largest_first(sizes):
-            nodes, size = holders[rank], sizes[rank]
-            for position in range(1, len(nodes)):
-                source, target = nodes[position], emptiest_besides(nodes)
-                if size and target is not None and loads[target] + size < loads[source]:
-                    nodes[position], has_moved = target, True
-                    loads[source] -= size
-                    loads[target] += size
-                    heapq.heappush(emptiest, (loads[source], source))
-                    heapq.heappush(emptiest, (loads[target], target))
-        if not has_moved:
-            return
+    def even_out(self) -> None:
+        for _ in range(_MOST_PASSES):
+            ranks = [rank for rank in _largest_first(self._sizes) if self._sizes[rank]]
+            moved = [self._relieve(node, rank) for rank in ranks for node in self._holders[rank][1:]]
+            if not any(moved):
+                return
+
+    def _relieve(self, source: int, rank: int) -> bool:
+        """Move a copy to the emptiest node that lacks it, if no node then ends up as full as `source` was."""
+        loads, size, limit = self._loads, self._sizes[rank], self._loads[source]
+        target = next((node for _, node in self._by_load if node not in self._holders[rank]), None)
+        if target is None:
+            return False
+        if loads[target] + size >= limit:
+            # An emptier node has this copy already. It may be able to take another off the target, which makes room.
+            emptiest = self._by_load[0][1]
+            for other in sorted(self._copies_on[target]):
+                after = loads[emptiest] + self._sizes[other], loads[target] - self._sizes[other] + size
+                if emptiest not in self._holders[other] and max(after) < limit:
+                    self._move(other, target, emptiest)
+                    break
+            else:
+                return False
+        self._move(rank, source, target)
+        return True
+
+    def _move(self, rank: int, source: int, target: int) -> None:
+        self._holders[rank][self._holders[rank].index(source)] = target
+        self._copies_on[source].remove(rank)
+        self._copies_on[target].add(rank)
+        for node, change in ((source, -self._sizes[rank]), (target, self._sizes[rank])):
+            del self._by_load[bisect.bisect_left(self._by_load, (self._loads[node], node))]
+            self._loads[node] += change
+            bisect.insort(self._by_load, (self._loads[node], node))
 
 
 def _largest_first(sizes: Sequence[int]) -> list[int]:

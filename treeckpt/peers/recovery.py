@@ -82,7 +82,9 @@ def agree_on_recovery(storage: Storage, exchange: Exchange, own: Holding | None,
     return exchange.agree(data, partial(_require_whole, storage, chosen, warnings))
 
 
-def _require_whole(storage: Storage, chosen: list[FoundSave], warnings: list[str], sent: list[bytes | None]) -> Recovery:
+def _require_whole(
+    storage: Storage, chosen: list[FoundSave], warnings: list[str], sent: list[bytes | None]
+) -> Recovery:
     (found,) = chosen
     data = sent[found.sender] or b""
     if found.saved.attempt.encode() not in data:

@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import numpy as np
 
 from treeckpt.layout.chunks import Layout
-
 from treeckpt.peers.links import PeerLinks
 from treeckpt.storage import FileStatus, MissingFileError, Storage, StorageError
 from treeckpt.storage.base import ReadInto

@@ -175,7 +175,7 @@ def _origin(holding: Holding) -> Origin:
 
 
 def next_origin(run: str | None, holdings: Iterable[Holding], backing: str | None) -> Origin:
-    """For a new save of a run, or of a new one. It comes after all that the nodes hold, even if their clocks disagree."""
+    """For a new save of a run, or of a new one. It comes after all that the nodes hold, whatever the clocks say."""
     after = max((holding.saved.origin.order for holding in holdings if holding.saved is not None), default=0)
     return Origin(secrets.token_hex(8) if run is None else run, max(after + 1, time.time_ns() // 1000), backing)
 
@@ -186,7 +186,7 @@ class FoundSave(NamedTuple):
     Attributes:
         sender: A rank whose node has its manifest.
         locations: For each rank that wrote it, the nodes that hold that rank's files, by their first ranks.
-        missing: The ranks of which some file is on no node. It names those files, or none if all are gone.
+        missing: The ranks of which some file is on no node, with those files, or with none if all are gone.
     """
 
     saved: SaveSummary

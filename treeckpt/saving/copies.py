@@ -134,7 +134,9 @@ class NodeParticipant(Participant):
         manifest: The manifest's bytes, on such a rank.
     """
 
-    def __init__(self, exchange: Exchange, storage: Storage, attempt: str, share: Share, before: NodesBeforeSave) -> None:
+    def __init__(
+        self, exchange: Exchange, storage: Storage, attempt: str, share: Share, before: NodesBeforeSave
+    ) -> None:
         super().__init__(exchange, storage, attempt, share)
         self._origin = before.origin
         self.node: int | None = None

@@ -101,7 +101,9 @@ def request_for(
     if arrays := [name for name, (_, leaf) in entries(plain).items() if not (is_scalar(leaf) or is_empty(leaf))]:
         raise UnsupportedLeafError(f"Metadata holds no arrays, and {listed(arrays)} is one. Use .item() or .tolist().")
     earlier = None if base is None else storage_at(base.path if isinstance(base, Checkpoint) else base, options)
-    captured = tree if isinstance(tree, TreeToSave) else TreeToSave.of(capture(tree, rank_in(options), keep_lists=not at), at)
+    captured = (
+        tree if isinstance(tree, TreeToSave) else TreeToSave.of(capture(tree, rank_in(options), keep_lists=not at), at)
+    )
     return SaveRequest(captured, storage, overwrite, encode_tree(plain["metadata"]), earlier)
 
 

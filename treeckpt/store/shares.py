@@ -65,11 +65,15 @@ def copy_share(
     def copy(key: str, file: ListedFile) -> None:
         if base is not None and file in earlier:
             with contextlib.suppress(StorageError):  # Whatever is wrong with the base only makes it offer less.
-                if digest(base.read(earlier[file]) or b"") == file.digest and target.link(base.name(earlier[file]), key):
+                if digest(base.read(earlier[file]) or b"") == file.digest and target.link(
+                    base.name(earlier[file]), key
+                ):
                     return
         data = source.read(key, 0, file.size)
         if data is None or digest(data) != file.digest:
-            raise CorruptCheckpointError(f"{source.name(key)} is missing, or was damaged on its way. The save is dropped.")
+            raise CorruptCheckpointError(
+                f"{source.name(key)} is missing, or was damaged on its way. The save is dropped."
+            )
         target.write(key, data)
 
     # A file is in memory twice while it is handed to TensorStore.
