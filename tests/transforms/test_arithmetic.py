@@ -63,6 +63,11 @@ def test_numbers_on_either_side(function):
         assert_like_torch(function, number, values((37,), dtype))
 
 
+def test_a_complex_number_over_a_real_array():
+    for dtype in torch.float16, torch.float32:
+        assert_like_torch(operator.truediv, 1j, values((37,), dtype))
+
+
 def test_negation_conversion_and_transposition():
     for dtype, shape in itertools.product(DTYPES, [(), (0, 3), (4, 5)]):
         assert_like_torch(operator.neg, values(shape, dtype))
@@ -132,6 +137,8 @@ def test_comparisons_and_torch_functions_read():
     tensor = counting(2, 3)
     leaf = lazy(tensor)
     assert torch.allclose(leaf, tensor) and torch.equal(tensor, leaf) and not torch.allclose(leaf + 1, other=leaf)
+    assert_same(torch.as_tensor(leaf.to(torch.bfloat16)), tensor.bfloat16())
+    assert_same(torch.tensor(leaf, dtype=torch.float64), tensor.double())
     assert_same(torch.stack([leaf, tensor]), torch.stack([tensor, tensor]))
     assert_same(torch.add(leaf, tensor, alpha=2), tensor * 3)
     assert_same(tensor.add(leaf, alpha=2), tensor * 3)
