@@ -10,14 +10,14 @@ import torch
 
 from treeckpt.errors import MismatchError, UnsupportedLeafError, shown
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.adapters import ADAPTER_PREFIX, adapter_names, adapter_values
+from treeckpt.integrations.huggingface.adapters import adapter_names, adapter_values
 from treeckpt.integrations.huggingface.conversions import from_hub
 from treeckpt.integrations.huggingface.lazy_tensor import cast_array
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, tensors_of
 from treeckpt.integrations.huggingface.sources import ADAPTER_CONFIG, CONFIG, StoredModel
 from treeckpt.tree.leaf import LazyArray, fingerprint, known_equal
 
-_PEFT_STARTS = (ADAPTER_PREFIX, "prompt_", "prefix_task_")
+_PEFT_STARTS = ("base_model.", "prompt_", "prefix_task_")
 
 
 @dataclass
@@ -66,6 +66,10 @@ def weights_for(copy: ModelCopy, stored: StoredModel, adapter: str, cast: Callab
         return cast_array(array, dtype) if cast(name) else array
 
     values, extra = from_hub(stored.values, copy.base, conversions, prepare)
+    stored_names = {renamed: name for name, renamed in extra.items()}
+    for target, source in private.declared_ties(copy.base).items():
+        if target in state and target not in values and source in stored_names:  # It is another pipeline stage's.
+            values[target] = prepare(target, stored.values[stored_names[source]])
     reported = private.not_ignored_on_load(copy.base, (), extra.values())[1]
     return ModelWeights(
         {copy.live_names.get(name, name): value for name, value in values.items()},
