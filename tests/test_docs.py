@@ -20,7 +20,7 @@ from tests.helpers import assert_same
 from tests.launch import launch
 
 MIGRATING = "docs/migrating.md"
-RANKS = {"docs/distributed.md": 2}
+RANKS = {"docs/distributed.md": 2, "docs/node-local.md": 2}
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if p not in (*RUN_ELSEWHERE, MIGRATING) and any(examples(p))])
