@@ -106,6 +106,18 @@ def test_users_text_stays_text(awkward):
         assert_is_text(view, name, has_all_texts=name not in ("leaf", "stats"))
 
 
+def test_a_leafs_card_has_its_path_in_every_format(trained, tmp_path):
+    treeckpt.export(trained, tmp_path / "state.pt", format="torch")
+    for checkpoint in (treeckpt.open(trained), treeckpt.open(tmp_path / "state.pt")):
+        for leaf in (checkpoint.tree["model"]["layers.2.bias"], checkpoint["model.layers"]["2.bias"]):
+            assert Parsed(leaf).texts[0] == "model.layers.2.bias  float32[8]"
+            assert Parsed(leaf.stats()).texts[0] == "model.layers.2.bias  float32[8]"
+    checkpoint = treeckpt.open(trained)
+    treeckpt.show(checkpoint["model"])
+    assert Parsed(checkpoint["model.head.weight"]).texts[0] == "model.embed.weight = model.head.weight  float32[50, 8]"
+    assert Parsed(treeckpt.transforms.cast(checkpoint["model.head.weight"], torch.half)).texts[0] == "float16[50, 8]"
+
+
 def test_an_optimizers_state_does_not_crowd_the_weights_out_of_a_diff(tmp_path):
     model = layers(20)
     state = {"adam": torch.optim.Adam(model.parameters(), lr=1e-5), "model": model, "step": 0}
@@ -157,6 +169,14 @@ def test_a_plan_shows_its_problems_before_what_is_allowed(trained):
     assert "does not fit the template (2 problems)" in texts[0]
     assert texts.index("saved (8, 8), template (9, 8)") < texts.index("extra (allowed)")
     assert "treeckpt.transforms.resize" in texts[-1]
+
+
+def test_a_plans_view_folds_layers_with_the_same_fault(trained):
+    found = treeckpt.plan({"layers": [nn.Linear(8, 9) for _ in range(4)]}, trained, at="model", allow_extra=True)
+    assert [text for text in Parsed(found).texts if text.startswith("layers")] == [
+        "layers.{0-3}.weight",
+        "layers.{0-3}.bias",
+    ]
 
 
 def test_treescope_names_a_leaf_and_draws_its_corners_on_request(tmp_path):

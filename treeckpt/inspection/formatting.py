@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable
 from typing import Any
 
 from treeckpt.errors import shown
@@ -57,29 +56,6 @@ def number_text(figure: float | complex | None) -> str:
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def spans(indices: Iterable[int]) -> str:
-    """Whole numbers in order, with each evenly spaced run shortened.
-
-    >>> spans([0, 1, 2, 3, 7, 9]), spans(range(1, 12, 2))
-    ('0-3,7,9', '1,3,...,11')
-    """
-    values, parts, first = sorted(indices), [], 0
-    while first < len(values):
-        last = min(first + 1, len(values) - 1)
-        step = values[last] - values[first]
-        while last + 1 < len(values) and values[last + 1] - values[last] == step:
-            last += 1
-        if step == 1:
-            parts.append(f"{values[first]}-{values[last]}")
-        elif last - first > 3:
-            parts.append(f"{values[first]},{values[first + 1]},...,{values[last]}")
-        else:
-            parts.append(str(values[first]))
-            last = first
-        first = last + 1
-    return ",".join(parts)
 
 
 def _scaled(count: float, units: tuple[str, ...]) -> str:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treeckpt.errors import shown
-from treeckpt.inspection.formatting import printable, spans, value_text
+from treeckpt.folding import spans
+from treeckpt.inspection.formatting import printable, value_text
 from treeckpt.inspection.placement import sharding_text
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.paths import Deferred

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from treeckpt.inspection.formatting import count_text, counted, printable, size_text, spans, value_text
+from treeckpt.folding import spans
+from treeckpt.inspection.formatting import count_text, counted, printable, size_text, value_text
 from treeckpt.inspection.outline import Unsaveable, ties
 from treeckpt.inspection.placement import RankedBoxes, sharding_text, written
 from treeckpt.tree.checkpoint import Checkpoint, leaves_by_path

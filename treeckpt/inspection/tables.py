@@ -67,9 +67,10 @@ def table_of(result: object) -> ResultTable:
 @table_of.register
 def _of_plan(plan: Plan) -> ResultTable:
     rows = []
-    for kind, path, detail, allowed in sorted(plan._findings, key=lambda problem: problem.allowed):
-        label = f"{kind} (allowed)" if allowed else kind
-        rows.append(TableRow((label, shown(path), printable(detail)), "dim" if allowed else "bad"))
+    for allowed in (False, True):
+        for kind, lines in plan._folded(allowed=allowed).items():
+            label = f"{kind} (allowed)" if allowed else kind
+            rows += [TableRow((label, line.path, printable(line.text)), "dim" if allowed else "bad") for line in lines]
     problems = counted(len(plan._problems), "problem")
     verdict = "fits the template" if plan.ok else f"does not fit the template ({problems})"
     headline = f"{printable(plan._source)} {verdict}."

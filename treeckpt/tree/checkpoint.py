@@ -14,6 +14,7 @@ import optree
 from treeckpt.errors import MismatchError, listed, shown
 from treeckpt.options import Options
 from treeckpt.tree.globs import Globs, matching
+from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import Notes, notes_below, with_notes
 from treeckpt.tree.paths import NAMESPACE, Entry, build, entries, is_under, loaded_tree, subtree
 from treeckpt.tree.stats import TreeStats, tree_stats
@@ -145,7 +146,7 @@ class Checkpoint(Viewed, Mapping[str, Any]):
 
     @cached_property
     def _plain(self) -> Any:
-        return loaded_tree(self._stored)
+        return _with_paths_set(loaded_tree(self._stored))
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
@@ -184,6 +185,16 @@ class Report(Viewed):
 
     def __bool__(self) -> bool:
         return self.ok
+
+
+def _with_paths_set(tree: Any) -> Any:
+    """Tell each array its paths, unless it has them from the checkpoint that this tree is a part of."""
+    keys, values, _ = optree.tree_flatten_with_path(tree, none_is_leaf=True, namespace=NAMESPACE)
+    pairs = zip(keys, values, strict=True)
+    new = [(key, leaf) for key, leaf in pairs if isinstance(leaf, LazyArray) and not leaf.paths]
+    for key, array in new:
+        array.paths += (".".join(map(str, key)),)
+    return tree
 
 
 def leaves_by_path(tree: Any) -> dict[str, Any]:
