@@ -21,6 +21,7 @@ from treeckpt.tree.stats import Stats
 # These bound the size of a view, whatever the tree holds.
 _MOST_ROWS, _MOST_OPEN_ROWS, _MOST_NOTES = 1200, 16, 50
 _MOST_PICTURES, _MOST_PICTURE_BYTES, _MOST_BARS = 9, 150_000, 64
+_LONGEST_UNBROKEN_NAME = 16  # The column of names is narrow, and deep rows are indented within it.
 _WRITERS, _HOLDERS = "which rank wrote which box", "which rank holds which box"
 
 
@@ -104,7 +105,7 @@ def _opened(parent: OutlineRow, room: int = _MOST_OPEN_ROWS) -> set[OutlineRow]:
 def _rows(parent: OutlineRow, total: int, depth: int, opened: set[OutlineRow]) -> str:
     parts = []
     for row in parent.children:
-        name = markup.wrapping(printable(row.name, 120), longest=0)
+        name = markup.wrapping(printable(row.name, 120), longest=_LONGEST_UNBROKEN_NAME)
         if row.repeats > 1:
             name += f' <span class="tc-repeats">&times;{row.repeats}</span>'
         cells = f'<span class="tc-name">{name}</span>'
