@@ -158,10 +158,13 @@ REAL = {
     "zero": ["ds_zero2_aligned_roundrobin", "ds_zero2_elastic", "ds_zero3_subgroups"],
     "tutel": ["tutel_current", "tutel_legacy_sharded"],
     "swin": ["swin_moe", "swin_moe_final"],
+}
+SLOW = {
     "megatron": ["megatron_tp2"],
     "verl": ["verl_fsdp2"],
     "orbax": ["orbax_ocdbt", "orbax_manager"],
 }
+"""The samples that tests/integrations/test_fuzz.py damages."""
 
 
 def files_in(folder):
@@ -174,7 +177,7 @@ def samples(format, folder):
         WRITERS[format](folder)
         return [(path, files_in(path) or [path]) for path in sorted(folder.iterdir())]
     found = []
-    for name in REAL[format]:
+    for name in (REAL | SLOW)[format]:
         given = CASES[name].get("checkpoint_with_optimizer" if format == "tutel" else "checkpoint")
         top = given.partition("/")[0]
         copy = shutil.copytree(DATA / name / top, folder / name / top)

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import treeckpt
 from tests.formats.orbax_writer import write_orbax
@@ -13,6 +14,8 @@ from tests.formats.test_cases import DATA
 from tests.formats.test_orbax import GRID
 from tests.formats.test_verl import RUN, WEIGHTS, name_of
 from tests.helpers import assert_same
+from tests.launch import launch
+from tests.ranks.layouts import mesh
 from tests.remote.conftest import moto, s3, web  # noqa: F401
 
 
@@ -88,3 +91,23 @@ def test_two_rows_move_one_chunk_or_only_themselves(web, version):  # noqa: F811
         web.seen.clear()
         assert np.array_equal(treeckpt.open(f"{web.url}/{compress}")["w"][700:702], values[700:702])
         assert web.sent < most
+
+
+def restore_columns(sources):
+    for source in sources:
+        template = {"w": distribute_tensor(torch.zeros(GRID.shape), mesh("dp"), [Shard(1)])}
+        assert_same(treeckpt.restore(template, source)["w"].full_tensor(), torch.tensor(GRID))
+
+
+def test_ranks_restore_their_shards_from_the_headers_that_one_has_read(web):  # noqa: F811
+    write_orbax(web.folder / "ocdbt", {"w": GRID}, 3, ocdbt=True, version=3)
+    write_orbax(web.folder / "zarr", {"w": GRID}, 4)
+    np.savez_compressed(web.folder / "a.npz", w=GRID)
+    launch(
+        2, restore_columns, [f"{top}/{name}" for top in (web.folder, web.url) for name in ("ocdbt", "zarr", "a.npz")]
+    )
+    asked = [request.path for request in web.seen]
+    web.seen.clear()
+    treeckpt.open(f"{web.url}/zarr")
+    metadata = "/zarr/w/.zarray"
+    assert 0 < asked.count(metadata) == [request.path for request in web.seen].count(metadata)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import itertools
 import posixpath
 import re
 from typing import Any
@@ -31,6 +32,7 @@ _TEMPORARY = ".orbax-checkpoint-tmp"
 _JSON_FILES = ("metadata", "metrics", "data.json")
 _STEP_NAME = re.compile(r"(?:(.*)_)?([0-9]{1,30})")
 _NEWEST_STEPS = 3  # A folder is no manager's if none of its newest numbered folders is a step.
+_MOST_TRIED = 16  # Of the names in a folder that may be anything, since each try can cost a request.
 _EMPTY: dict[str, Any] = {"Dict": dict, "List": list, "Tuple": tuple}
 _ABSENT = ("None", "NamedTuple", "placeholder")
 _AGAIN = "Restore it with Orbax, and save it again with a current release."
@@ -94,7 +96,7 @@ def _is_step(reading: Reading, folder: str) -> bool:
         return True
     is_numbered = _STEP_NAME.fullmatch(posixpath.basename(folder)) is not None
     items = (name for name in reading.names_in(folder) if not _STEP_NAME.fullmatch(name)) if is_numbered else ()
-    return any(reading.kind(f"{folder}/{name}/{_TREE}") for name in items)
+    return any(reading.kind(f"{folder}/{name}/{_TREE}") for name in itertools.islice(items, _MOST_TRIED))
 
 
 def _lacks_commit(reading: Reading, folder: str) -> bool:
@@ -111,7 +113,8 @@ def _latest_step(reading: Reading, run: str) -> str | None:
     series: dict[str | None, list[str]] = {}
     for name in numbered:
         series.setdefault(name[1], []).append(f"{run}/{name[0]}")
-    found = [steps for steps in series.values() if any(_is_step(reading, step) for step in steps[:_NEWEST_STEPS])]
+    longest = sorted(series.values(), key=len, reverse=True)[:_MOST_TRIED]
+    found = [steps for steps in longest if any(_is_step(reading, step) for step in steps[:_NEWEST_STEPS])]
     if len(found) > 1:
         latest = listed(posixpath.basename(steps[0]) for steps in found)
         raise CheckpointNotFoundError(f"{shown(run)} holds the steps of several runs. Name one: {latest}.")
