@@ -190,7 +190,8 @@ def test_a_rank_that_fails_while_reads_are_passed_on_leaves_none_waiting(tmp_pat
 def test_a_70b_model_on_1024_ranks_has_few_files_and_a_small_plan():
     found = simulate(1024)
     assert found["files"] < 10_000
-    assert found["first served"] < 1024 * 12_500
+    assert found["first served"] < 1024 * 11_000
+    assert found["opened"] < 20
 
 
 def test_the_plan_that_the_other_ranks_get_is_rank_0s():

@@ -144,8 +144,6 @@ class LayoutPlanner:
     def __init__(self, options: Options, world_size: int, *, packed: bool = False) -> None:
         self._limit = options.chunk_bytes
         self._packed = packed
-        # Every rank reads every step counter. Spread over the nodes' own disks, they would make it ask every node.
-        self._gathered_bytes = 0 if options.local_copies is None else _SCALAR_BYTES
         self._pack_below = options.pack_below
         if self._pack_below is None:
             self._pack_below = min(MiB * max(1, world_size // 16), options.chunk_bytes // 2)
@@ -167,7 +165,8 @@ class LayoutPlanner:
 
     def _next_turn(self, replicas: Ranks, nbytes: int) -> int:
         """The position, among the replicas, of the one with the least to write."""
-        if len(replicas) == 1 or nbytes <= self._gathered_bytes:
+        # Every rank reads every step counter. Spread over the replicas, they would make it open every rank's files.
+        if len(replicas) == 1 or nbytes <= _SCALAR_BYTES:
             return 0
         if replicas not in self._loads:
             self._loads[replicas] = [(0, turn) for turn in range(len(replicas))]
