@@ -115,7 +115,7 @@ def _native(reading: Reading, path: str) -> Checkpoint | None:
     checkpoint = Reader(storage, read_manifest(storage)).checkpoint()
     if LOG_HISTORY not in checkpoint or "trainer_state" not in checkpoint:
         return None
-    reading.checks.append(lambda: reading.problems.extend(audit(storage)))
+    reading.checks.append(lambda: reading.problems.extend(audit(storage).problems))
     tree = {key: part for key, part in checkpoint._stored.items() if key != LOG_HISTORY}
     return dataclasses.replace(
         checkpoint, format="trainer", _stored=tree | {"trainer_state": with_log_history(checkpoint)}

@@ -57,8 +57,6 @@ def _choose_step(tiers: list[Tier], step: int | None) -> ChosenStep:
 
     def pick(asked: list[tuple[list[str], int | None]]) -> ChosenStep:
         same_everywhere(asked, "the directory and step")
-        for tier in tiers:  # Another manager's save may be about to prune what is now the latest step.
-            background.finish(lane=tier.lane)
         found: dict[int, int] = {}
         for position, (folder, _, _) in enumerate(tiers):
             number = folder.find(None) if step is None else step if folder.is_committed(step) else None
@@ -72,6 +70,8 @@ def _choose_step(tiers: list[Tier], step: int | None) -> ChosenStep:
 
     options = first.storage.options
     background.refuse_collective_inside(options)
+    for tier in tiers:  # Another manager's save may be about to prune what is now the latest step.
+        background.finish(lane=tier.lane)
     with open_exchange(options, "manager") as exchange:
         for tier in tiers:
             tier.pending.join()
