@@ -281,7 +281,12 @@ class TrainerHooks(_TrainerBase):  # type: ignore[misc]
         self.is_distributed_loading_by_transformers = False
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if self.is_deepspeed_enabled and resume_from_checkpoint is not None:  # Trainer would leave it to DeepSpeed.
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, None)
+            self._load_from_checkpoint(resume_from_checkpoint)
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        else:
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._tree_saves.begin(self._trial, resume_from_checkpoint)
         return prepared
 

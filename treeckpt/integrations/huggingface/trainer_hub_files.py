@@ -16,7 +16,10 @@ class HubFiles:
     """Takes what it needs from a Trainer when it is made, so that `write` can run on another thread."""
 
     def __init__(self, trainer: Any) -> None:
-        self._export = HubExport(trainer.model) if is_hub_model(trainer.model) else None
+        model = trainer.model
+        # DeepSpeed's checkpoints hold the float32 master weights, and the Hub's files hold those that it computes with.
+        dtype = next(model.parameters()).dtype if trainer.is_deepspeed_enabled else None
+        self._export = HubExport(model, dtype=dtype) if is_hub_model(model) else None
         processor = trainer.processing_class
         if processor is None:
             processor = getattr(trainer.data_collator, "tokenizer", None)

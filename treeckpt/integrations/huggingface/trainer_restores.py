@@ -18,6 +18,7 @@ from treeckpt.errors import MismatchError, warn
 from treeckpt.integrations.huggingface import run_folder
 from treeckpt.integrations.huggingface.loading import load
 from treeckpt.integrations.huggingface.trainer_tree import adapter_names, is_hub_model, optimizer_parts, saved_part
+from treeckpt.live.adapters.deepspeed import engine_parts
 from treeckpt.live.markers import RNG
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import open_exchange
@@ -51,9 +52,10 @@ class TrainerRestores:
     def restore_model(self, folder: str, model: nn.Module) -> None:
         checkpoint, adapters = self._open(folder), adapter_names(model)
         names = list(checkpoint._stored.get("model", ()))
-        # PEFT's own files leave the adapter's name out. FSDP's whole state dict has it, as the live model does.
+        # PEFT's own files leave the adapter's name out, and FSDP's keep it. DeepSpeed's folder has a file `latest`.
         names_an_adapter = any(adapter in name.split(".") for name in names for adapter in adapters)
-        if checkpoint.format == "treeckpt" or names_an_adapter or not is_hub_model(model):
+        has_live_names = checkpoint.format == "treeckpt" or names_an_adapter or Path(folder, "latest").is_file()
+        if has_live_names or not is_hub_model(model):
             self._restore_model(saved_part(model, names), checkpoint)
         elif not adapters:
             load(model, checkpoint["model"], options=self._options)
@@ -77,8 +79,8 @@ class TrainerRestores:
             warn(f"{folder} holds no optimizer, as with save_only_model, so it and the schedule start anew.")
             return
         parts = optimizer_parts(trainer)
-        if "scaler" not in checkpoint._stored:  # The run may have taken up fp16 since.
-            parts.pop("scaler", None)
+        for key in {"scaler", "counters"} - checkpoint._stored.keys():  # The run may have taken up fp16 or DeepSpeed.
+            parts.pop(key, None)
         self._restore({"model": saved_part(trainer.model)} | parts, checkpoint, keep="model", cast=True)
 
     def restore_generators(self, folder: str) -> None:
@@ -96,10 +98,14 @@ class TrainerRestores:
 
     def _restore_model(self, part: Any, checkpoint: Checkpoint) -> None:
         """Trainer converts dtypes as it resumes, so this does too, but says so."""
+        template = {"model": part}
+        if engine := engine_parts(self._trainer.model_wrapped):  # Its optimizer holds the master weights.
+            template["optimizer"] = engine["optimizer"]
+        keep = template.keys() - {"model"}
         try:
-            self._restore({"model": part}, checkpoint)
+            self._restore(template, checkpoint, keep=keep)
         except MismatchError:
-            self._restore({"model": part}, checkpoint, cast=True)
+            self._restore(template, checkpoint, keep=keep, cast=True)
             warn(f"Some weights in {checkpoint.path} have another dtype than the model has now, and were converted.")
 
     def _restore(self, template: dict[str, Any], checkpoint: Checkpoint, **arguments: Any) -> None:

@@ -29,7 +29,7 @@ from treeckpt.integrations.huggingface.trainer_hub_files import HubFiles
 from treeckpt.integrations.huggingface.trainer_tree import optimizer_parts, saved_from_base, saved_part, state_parts
 from treeckpt.live.markers import RNG
 from treeckpt.options import Options
-from treeckpt.ranks.exchange import open_exchange
+from treeckpt.ranks.exchange import open_exchange, rank_in, same_everywhere
 from treeckpt.saving import background
 from treeckpt.saving.pipeline import request_for
 from treeckpt.storage import accessing
@@ -83,7 +83,6 @@ class TrainerSaves:
         trainer, args, options = self._trainer, self._trainer.args, self._options
         pushes = args.push_to_hub and args.hub_strategy != "end"
         refusals = {
-            "DeepSpeed. Use FSDP, or save the engine with treeckpt in a loop of your own": trainer.is_deepspeed_enabled,
             "XLA devices": is_torch_xla_available(),
             "SageMaker's model parallelism": is_sagemaker_mp_enabled(),
             "save_on_each_node: all ranks write one checkpoint, so they must share output_dir": args.save_on_each_node,
@@ -110,8 +109,9 @@ class TrainerSaves:
             return
         run = private.output_folder(trainer, trial)
         with open_exchange(self._options, "trainer") as exchange:
-            request_for(self._tree(), run, self._options)
-            if trainer.args.should_save:
+            path = request_for(self._tree(), run, self._options).storage.path
+            exchange.agree(path, lambda paths: same_everywhere(paths, "output_dir"))
+            if self._is_rank_0():
                 self._hub_files = HubFiles(trainer) if self._hub_weights else None
                 run_folder.remove_unfinished(run, self._solo)
             self._from_base = exchange.agree(None, lambda _: saved_from_base(trainer.model))
@@ -137,16 +137,16 @@ class TrainerSaves:
             folder.mkdir(parents=True, exist_ok=True)  # Callbacks write into it in `on_save`, which comes next.
         if state.best_global_step and (best := run_folder.folder_of(run, state.best_global_step)).is_dir():
             state.best_model_checkpoint = str(best)
-        if args.should_save and run_folder.is_native(folder):
+        if self._is_rank_0() and run_folder.is_native(folder):
             run_folder.remove_outdated_files(folder)
-        if args.should_save and self._hub_weights and self._hub_files is None:
+        if self._is_rank_0() and self._hub_weights and self._hub_files is None:
             self._hub_files = HubFiles(trainer)
 
         tree = self._tree()
         metadata = {"step": state.global_step, "global_batch_size": trainer.get_total_train_batch_size(args)}
         future = save_async(tree, folder, overwrite=True, metadata=metadata, options=self._options)
         self._in_flight = _SaveInFlight(folder, future, tree.get("trainer_state", {}))
-        if args.should_save:
+        if self._is_rank_0():
             self._start(partial(self._after_commit, self._in_flight, tree[LOG_HISTORY]))
         # After a signal, Trainer takes the return of this for the end of the save.
         is_last = trainer.control.should_training_stop or not trainer.is_in_train
@@ -185,6 +185,9 @@ class TrainerSaves:
         self._in_flight = self._hub_files = None
         background.release()
 
+    def _is_rank_0(self) -> bool:
+        return rank_in(self._options) == 0
+
     def _will_save(self) -> bool:
         return bool(self._trainer.args.save_strategy != "no" or self._trainer.args.enable_jit_checkpoint)
 
@@ -194,7 +197,7 @@ class TrainerSaves:
         tree = {"model": saved_part(trainer.model, self._from_base)}
         if not trainer.args.save_only_model:
             tree |= optimizer_parts(trainer) | {"rng": RNG()}
-        return tree | state_parts(trainer) if trainer.args.should_save else tree
+        return tree | state_parts(trainer) if self._is_rank_0() else tree
 
     def _start(self, work: Callable[[], None]) -> None:
         assert self._in_flight is not None

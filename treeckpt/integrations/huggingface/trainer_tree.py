@@ -14,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 from treeckpt.formats.trainer_folders import LOG_HISTORY
 from treeckpt.integrations.huggingface.model_copy import ModelCopy
 from treeckpt.integrations.huggingface.packages import required_package
+from treeckpt.live.adapters.deepspeed import engine_parts
 from treeckpt.live.trainable import TrainablePart
 from treeckpt.live.wrappers import imported_class, unwrapped
 
@@ -59,6 +60,8 @@ def saved_from_base(model: nn.Module) -> list[str]:
 
 def optimizer_parts(trainer: Any) -> dict[str, Any]:
     parts = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
+    if engine := engine_parts(trainer.model_wrapped):
+        parts |= {"optimizer": engine["optimizer"], "counters": engine["counters"]}
     return {name: part for name, part in parts.items() if part is not None}
 
 
