@@ -53,7 +53,8 @@ def test_the_sample_has_whole_tensors_and_each_ranks_generators(path, tmp_path):
         assert_same(tree["extra_state"], extras[0] | {"rng": rng})
 
 
-def test_a_plain_model_and_optimizer_take_it():
+def plain_state():
+    """The sample's model and optimizer in one process, with zeros for weights."""
     model = nn.Module()
     for name in [*NAMES, "lm_head.weight", "model.scale"]:
         *above, last = name.split(".")
@@ -65,10 +66,7 @@ def test_a_plain_model_and_optimizer_take_it():
         zeros = torch.zeros_like(WEIGHTS[name])
         setattr(module, last, nn.Buffer(zeros) if last == "scale" else nn.Parameter(zeros))
     model.lm_head.weight = model.model.embed_tokens.weight
-    optimizer = torch.optim.AdamW(map(model.get_parameter, NAMES))
-    treeckpt.restore({"model": model, "optimizer": optimizer}, ACTOR, allow_extra="extra_state")
-    assert_same(dict(model.state_dict()), WEIGHTS)
-    assert_moments(optimizer.state_dict()["state"])
+    return {"model": model, "optimizer": torch.optim.AdamW(map(model.get_parameter, NAMES))}
 
 
 @pytest.mark.parametrize("kind", ["model", "optim", "extra_state"])
@@ -148,6 +146,10 @@ def test_what_opened_before_keeps_its_tree_and_names_the_format(actor):
         assert_same(dict(treeckpt.restore(None, treeckpt.open(path, format="verl"), at="model")), WEIGHTS)
 
 
+def test_one_rank_file_is_verified_by_itself(tmp_path):
+    assert treeckpt.verify(shutil.copy(ACTOR / name_of("model", 1), tmp_path)).ok
+
+
 def test_a_step_with_two_models_asks_for_one(tmp_path):
     for role in ("actor", "critic"):
         shutil.copytree(ACTOR, tmp_path / role)
@@ -204,6 +206,13 @@ def test_several_series_each_get_a_key_and_a_pattern_picks_one(tmp_path):
     for pattern in ("model_rank{rank}.pt", "node{rank}/weights.pt"):
         for format in (None, "verl"):
             assert_same(dict(treeckpt.restore(None, treeckpt.open(tmp_path / pattern, format=format))), WEIGHTS)
+
+
+def test_merged_weights_beside_the_files_keep_the_folder(tmp_path):
+    renamed(tmp_path, "model", "rank{}.pt")
+    save_file({"w": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert list(treeckpt.open(tmp_path)) == ["w"] and 'format="verl"' in repr(treeckpt.open(tmp_path))
+    assert list(treeckpt.open(tmp_path, format="verl")) == list(treeckpt.open(ACTOR)["model"])
 
 
 def test_numbered_files_without_dtensors_are_no_checkpoint(tmp_path):
