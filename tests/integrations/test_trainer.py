@@ -166,6 +166,12 @@ def test_training_goes_on_while_a_save_is_written(tmp_path, monkeypatch):
     assert_same(stored_weights(tmp_path / "tree"), stored_weights(tmp_path / "stock"))
 
 
+def test_an_overlapped_snapshot_has_the_state_of_its_step(tmp_path):
+    extra = {"checkpoint_options": treeckpt.Options(overlap=True)}
+    whole = weights(train(TreeTrainer, llama(0), tmp_path / "a", extra=extra).model)
+    assert_same(weights(train(TreeTrainer, llama(1), tmp_path / "b", tmp_path / "a/checkpoint-4").model), whole)
+
+
 def test_a_trackers_callback_that_uploads_gets_a_whole_folder(tmp_path):
     seen = []
     callback = On(save=lambda step: seen.append((tmp_path / f"checkpoint-{step}/model.safetensors").exists()))
@@ -337,6 +343,7 @@ def test_each_push_has_the_weights_of_its_step(tmp_path, monkeypatch):
     ("settings", "words"),
     [
         ({"save_on_each_node": True}, "save_on_each_node"),
+        ({"extra": {"checkpoint_options": treeckpt.Options(local_copies=1)}}, "local_copies"),
         ({"push_to_hub": True, "extra": {"hub_weights": False}}, "hub_weights=False"),
         ({"extra": {"checkpoint_options": {"compression": "zstd"}}}, r"is a treeckpt\.Options"),
     ],

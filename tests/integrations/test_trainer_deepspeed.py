@@ -24,7 +24,13 @@ def config(stage):
 def trainers(folder, stage):
     def run(cls, seed, name, resume=None):
         AcceleratorState._reset_state()
-        settings = {"use_cpu": False, "bf16": True, "per_device_train_batch_size": 2, "optim": "adamw_torch", "max_steps": 4}
+        settings = {
+            "use_cpu": False,
+            "bf16": True,
+            "per_device_train_batch_size": 2,
+            "optim": "adamw_torch",
+            "max_steps": 4,
+        }
         trainer = build(cls, llama(seed), folder / name, deepspeed=config(stage), save_steps=2, **settings)
         trainer.train(resume and folder / resume / "checkpoint-2")
         dist.barrier()

@@ -86,6 +86,7 @@ class TrainerSaves:
             "XLA devices": is_torch_xla_available(),
             "SageMaker's model parallelism": is_sagemaker_mp_enabled(),
             "save_on_each_node: all ranks write one checkpoint, so they must share output_dir": args.save_on_each_node,
+            "checkpoint_options with local_copies, since all ranks must share output_dir": options.local_copies,
             "a URL as output_dir, since Trainer needs a folder": "://" in str(args.output_dir),
             "pushing checkpoints to the Hub with hub_weights=False": pushes and not self._hub_weights,
             "checkpoint_options with solo or group on several ranks, since all of them save together": (
