@@ -86,8 +86,8 @@ class SharedReads:
         decide = partial(_plan_rounds, self._options.max_inflight_bytes)
         for blocks in agree_on_common(self._exchange, pickle.dumps(list(needs)), None, decide):
             self._rounds.append([block for block in blocks if not needs.keys().isdisjoint(block.wanted_by)])
-            for block in self._rounds[-1]:
-                self._copies |= {need: needs.pop(need) for need in block.wanted_by if need in needs}
+            for shared in self._rounds[-1]:
+                self._copies |= {need: needs.pop(need) for need in shared.wanted_by if need in needs}
         return [*own, *needs.values()]
 
     def pass_on(self) -> None:
