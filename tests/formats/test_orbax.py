@@ -212,3 +212,11 @@ def test_a_node_that_would_inflate_past_the_limit_is_refused(tmp_path):
     manifest.write_bytes(manifest.read_bytes()[:14] + b"\x28\xb5\x2f\xfd\x00\x58" + repeated * 3000)
     with pytest.raises(treeckpt.CheckpointError, match="a node of over 256 MiB"):
         treeckpt.open(tmp_path)
+
+
+def test_a_chunk_that_inflates_to_more_than_its_shape_is_damage(tmp_path):
+    write_orbax(tmp_path, {"w": GRID}, 4)
+    repeated = ((2**17 << 3) + 2).to_bytes(3, "little") + b"\0"
+    (tmp_path / "w/0.0").write_bytes(b"\x28\xb5\x2f\xfd\x00\x58" + repeated * 2**20 + b"\x01\0\0")  # 128 GiB of zeros
+    with pytest.raises(treeckpt.CorruptCheckpointError, match=r"w/0\.0 is truncated or damaged"):
+        treeckpt.restore(None, tmp_path)
