@@ -22,11 +22,30 @@ from treeckpt.storage import storage_at
 ROUNDS = 5
 
 
-def serve(pipe):
+def add_latency(request, serve):
+    time.sleep(0.02)
+
+
+def serve(pipe, delay):
     server = S3Server()
-    server.fault = lambda request, serve: time.sleep(0.02)
+    server.fault = delay
     pipe.send(server.endpoint)
     pipe.poll(None)  # Until the benchmark ends.
+
+
+def start_bucket(delay):
+    """Serve `s3://bench` from another process, and point this one and its children at it."""
+    ours, theirs = CONTEXT.Pipe()
+    CONTEXT.Process(target=serve, args=(theirs, delay), daemon=True).start()
+    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    os.environ |= {
+        "AWS_ENDPOINT_URL": ours.recv(),
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "testing")
+    return boto3.resource("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"]).create_bucket(Bucket="bench")
 
 
 class Plain(Raw):
@@ -94,18 +113,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1.0)
     tree = gpt2_adamw(parser.parse_args().scale)
-    ours, theirs = CONTEXT.Pipe()
-    CONTEXT.Process(target=serve, args=(theirs,), daemon=True).start()
-    for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
-        del os.environ[name]
-    os.environ |= {
-        "AWS_ENDPOINT_URL": ours.recv(),
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_DEFAULT_REGION": "us-east-1",
-    }
-    os.environ |= dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "testing")
+    bucket = start_bucket(add_latency)
     client = boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
-    bucket = boto3.resource("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"]).create_bucket(Bucket="bench")
     tools = {"Plain requests": Plain(client), "TensorStore alone": Bare(), "treeckpt": Ours()}
     seconds = {name: {"save": [], "restore": []} for name in tools}
     for number, name in enumerate(list(tools) * ROUNDS):

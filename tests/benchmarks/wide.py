@@ -80,9 +80,7 @@ class Simulated(Exchange):
         return value
 
 
-@uncollected()  # As `save` is.
-def simulate(ranks, layers=80):
-    shapes, options = llama(layers), treeckpt.Options()
+def tree_of_rank_0(shapes, ranks):
     slots = {
         name: {"step": torch.tensor(1.0), "exp_avg": Shard(s, ranks), "exp_avg_sq": Shard(s, ranks)}
         for name, s in shapes.items()
@@ -90,8 +88,18 @@ def simulate(ranks, layers=80):
     groups = [{"lr": 1e-4, "params": dict.fromkeys(shapes, True)}]
     tree = {"model": {name: Shard(shape, ranks) for name, shape in shapes.items()}, "rng": treeckpt.RNG()}
     tree["optimizer"] = {"state": slots, "param_groups": groups}
-    listener, result = socket.create_server(("127.0.0.1", 0)), {}
-    store = dist.TCPStore("127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
+    return tree
+
+
+def loopback_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    return dist.TCPStore("127.0.0.1", listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
+
+
+@uncollected()  # As `save` is.
+def simulate(ranks, layers=80):
+    shapes, options = llama(layers), treeckpt.Options()
+    tree, store, result = tree_of_rank_0(shapes, ranks), loopback_store(), {}
     pipeline._agreements.clear()
     for name in ("first", "reused"):
         with tempfile.TemporaryDirectory() as folder:

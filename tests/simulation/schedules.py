@@ -165,7 +165,7 @@ def simulate(seed, **settings):
         return Schedule(seed, folder, **settings).run()
 
 
-def main(first, stop):
+def main(first, stop, simulate=simulate):
     counts = collections.Counter()
     for seed in range(first, stop):
         try:

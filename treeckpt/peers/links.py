@@ -64,6 +64,7 @@ class PeerLinks:
         for thread in [self._listener, *self._answering]:
             if thread.is_alive():
                 thread.join(max(0, deadline - time.monotonic()))
+        vars(self).pop("_devices", None)  # Their ports close now, although a traceback may keep this object.
 
     def read_into(self, rank: int, key: str, out: memoryview, start: int) -> int:
         """Fill `out` from a position of another rank's file, as far as that goes. Return the file's size."""

@@ -207,8 +207,7 @@ class NodeParticipant(Participant):
         self.node = next((node for node, ranks in enumerate(orders.nodes) if ranks[0] == rank), None)
         self.acts_for_folder = self.node is not None
         if self.node:
-            # It passes down a binary tree of the nodes, since rank 0 would otherwise send it to each of them.
-            self._fetch_manifest(PeerStorage(storage, links, orders.nodes[(self.node - 1) // 2][0]), orders.manifest)
+            self._fetch_manifest(PeerStorage(storage, links, manifest_source(orders.nodes, self.node)), orders.manifest)
         for writer in orders.fetches[rank]:
             source = PeerStorage(storage, links, writer)
             copy_share(source, storage, attempt, writer, orders.file_lists[writer], base, self._exchange.check)
@@ -244,6 +243,11 @@ class NodeParticipant(Participant):
         except (StorageError, CorruptCheckpointError):
             self._exchange.check(at_once=True)
             raise
+
+
+def manifest_source(nodes: list[list[int]], node: int) -> int:
+    """The rank that a node gets the manifest from. It passes down a binary tree, so that no rank sends it often."""
+    return nodes[(node - 1) // 2][0]
 
 
 def _place(ranks: list[WrittenShare], storage: Storage) -> CopyPlan:
