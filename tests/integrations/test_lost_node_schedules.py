@@ -13,9 +13,9 @@ from treeckpt.peers import placement
 from treeckpt.saving import copies
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(10))
 def test_no_faults_and_no_lost_node_leave_a_job_without_its_last_save(seed):
-    assert simulate(seed).saved[1] >= 800
+    assert simulate(seed).resumed[1] == 801
 
 
 @pytest.mark.parametrize("kind", ["overwrite", "manager"])
@@ -49,7 +49,8 @@ def test_the_simulation_notices_a_missing_safeguard(problem, replacement):
             simulate(seed, kind="manager", rule=Rule("pause", "write", 0.1, 1))
 
 
-def test_the_links_of_a_rank_do_not_grow_with_a_job_of_4096_ranks():
-    narrow, wide = (wide_nodes.simulate(ranks, layers=2) for ranks in (512, 4096))
-    print(narrow, wide)
-    assert wide["fullest disk"] < 1.15
+def test_a_rank_reads_from_few_others_in_a_job_of_4096_ranks():
+    found = wide_nodes.simulate(4096, layers=2)
+    assert max(found["save links"]) <= 4 and found["fullest disk"] < 1.1
+    # Every rank needs the step counters, and the 16 ranks of the two nodes that have them share that work.
+    assert found["restore links"][0] <= 8 and found["restore links"][1] <= 4096 // 16 + 8

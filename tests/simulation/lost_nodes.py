@@ -24,7 +24,7 @@ OTHER_RUN = 9000
 
 
 class SimulatedLinks:
-    """Stands in for the gloo links. A read meets the faults of the other rank's disk, and fails if that rank is gone."""
+    """Stands in for the gloo links. A read meets the faults of a disk, and fails if the other rank is gone."""
 
     ends = None
 
