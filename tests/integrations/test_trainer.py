@@ -136,6 +136,9 @@ def test_both_kinds_of_folder_open_as_the_same_tree(tmp_path):
         assert_same(weights(fresh.model), weights(trainer.model))
         assert_same(fresh.optimizer.state_dict(), trainer.optimizer.state_dict())
         assert fresh.lr_scheduler.last_epoch == 8
+    assert treeckpt.verify(tmp_path / "tree/checkpoint-8", format="trainer").ok
+    next(tmp_path.glob("tree/checkpoint-8/*/pack-0/c.0")).unlink()
+    assert not treeckpt.verify(tmp_path / "tree/checkpoint-8", format="trainer").ok
 
 
 @pytest.mark.parametrize("name", ["optimizer.pt", "trainer_state.json", "rng_state.pth"])

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
-from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from treeckpt.api.open import open
 from treeckpt.api.save import save_async

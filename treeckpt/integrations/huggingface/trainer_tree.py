@@ -69,7 +69,7 @@ def state_parts(trainer: Any) -> dict[str, Any]:
     """A copy of the `TrainerState` as plain data, with the callbacks' state as it is now."""
     state = trainer.state
     callbacks = [*trainer.callback_handler.callbacks, trainer.control]
-    exportable = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+    exportable: list[Any] = [callback for callback in callbacks if isinstance(callback, ExportableState)]
     state.stateful_callbacks |= TrainerState(stateful_callbacks=exportable).stateful_callbacks
     fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
     history = fields.pop(LOG_HISTORY)
