@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from treeckpt.inspection.formatting import count_text, counted, printable, size_text, spans, value_text
+from treeckpt.folding import spans
+from treeckpt.inspection.formatting import count_text, counted, printable, size_text, value_text
 from treeckpt.inspection.outline import Unsaveable, ties
 from treeckpt.inspection.placement import RankedBoxes, sharding_text, written
 from treeckpt.tree.checkpoint import Checkpoint, leaves_by_path
@@ -142,6 +143,7 @@ class Summary(TreeSummary):
             "world size": str(checkpoint.world_size or ""),
             "saved": "" if time is None else time.strftime("%Y-%m-%d %H:%M:%S %Z").strip(),
             "dtypes": _sizes(self.dtypes),
+            "holds only": checkpoint._part or "",
             "also holds": printable(str(checkpoint._left_out or ""), 300),
         }
         return {name: fact for name, fact in facts.items() if fact}
@@ -166,7 +168,7 @@ class Summary(TreeSummary):
             "world_size": checkpoint.world_size,
             "time": checkpoint.time.isoformat() if checkpoint.time else None,
             "metadata": checkpoint.metadata,
-        }
+        } | ({} if checkpoint._part is None else {"part": checkpoint._part})
 
 
 def _sizes(nbytes_by_name: Mapping[str, int]) -> str:
