@@ -19,6 +19,7 @@ RUN_ELSEWHERE = {
     "docs/export.md": "tests/formats/test_export.py",
     "docs/format.md": "tests/store/test_docs.py",
     "docs/formats.md": "tests/formats/test_formats_doc.py",
+    "docs/huggingface.md": "tests/integrations/test_huggingface_ranks.py",
     "docs/inspection.md": "tests/inspection/test_examples.py",
     "docs/lightning.md": "tests/integrations/test_lightning.py",
     "docs/long-runs.md": "tests/long_runs/test_docs.py",

@@ -66,7 +66,7 @@ SETTINGS = {
     "Mamba2ForCausalLM": {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1},
     "MinistralForCausalLM": {"head_dim": 8},
     "CohereCompassForCausalLM": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
-    "Dots3NoteForCausalLM": {"per_layer_config": {}},
+    "Dots3NoteForCausalLM": {"per_layer_config": None},
     "Gemma4AssistantForCausalLM": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 0}
     },

@@ -10,9 +10,16 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import LlamaForCausalLM, LlamaForSequenceClassification, MixtralForCausalLM
+from transformers import (
+    GPT2LMHeadModel,
+    GPTNeoXForCausalLM,
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    MixtralForCausalLM,
+)
 
 import treeckpt
+from tests.docs import run_page
 from tests.integrations import architectures
 from tests.integrations.hub_models import (
     IDS,
@@ -54,7 +61,7 @@ def fsdp2_loads_and_exports(folder):
 
 
 def conversions_are_found_by_the_class_that_fsdp2_hides(folder):
-    kind = architectures.transformers.GPTNeoXForCausalLM
+    kind = GPTNeoXForCausalLM
     model = load(sharded(on_meta(kind, folder / "neox")), folder / "neox")
     assert_same_model(model, kind.from_pretrained(folder / "neox"))
     export(model, folder / "neox out")
@@ -155,3 +162,9 @@ def tensor_parallel(folder):
 def test_tensor_parallel_models(tmp_path):
     llama(tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
     launch(2, tensor_parallel, tmp_path)
+
+
+def test_the_examples_of_the_manual_run(tmp_path):
+    launch(1, run_page, "docs/huggingface.md", tmp_path)
+    published, merged = (GPT2LMHeadModel.from_pretrained(tmp_path / name) for name in ("published", "merged"))
+    assert_same_tensors(tensors(merged), tensors(published))  # A new adapter adds nothing.

@@ -79,7 +79,7 @@ def _head_settings(stored: StoredModel) -> dict[str, Any]:
 def _from_files(files: StoredModel, class_name: str | None, changes: dict[str, Any] | None = None) -> Any:
     if (settings := files.read_json(CONFIG)) is None:
         raise SettingError(f"{shown(files.name)} has no {CONFIG}. Pass config=, such as the model's repository id.")
-    if (kind := settings.get("model_type")) not in transformers.CONFIG_MAPPING:
+    if (kind := str(settings.get("model_type"))) not in transformers.CONFIG_MAPPING:
         raise SettingError(
             f"The config in {shown(files.name)} has the model_type {kind!r}, which transformers does not know. If the "
             "model has its own code, build it on the meta device, and pass that as config=."

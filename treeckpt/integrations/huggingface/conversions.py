@@ -73,7 +73,8 @@ def to_hub(arrays: Mapping[str, LazyArray], model: Any) -> Arrays:
 
 
 def _converted(groups: Groups, arrays: Mapping[str, LazyArray], rules: private.ConversionRules, model: Any) -> Arrays:
-    whole, results = WholeResults(), {}
+    whole = WholeResults()
+    results: Arrays = {}
     for target, patterns in groups.items():
         convert = partial(rules.convert, target, patterns, model)
         try:

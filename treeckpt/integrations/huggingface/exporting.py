@@ -68,6 +68,13 @@ def export(
         merge_adapters: Write the base with its active adapters merged in, and not the adapters' own files.
         max_shard_bytes: The most bytes of tensors in one file: 50 GB by default, as in transformers.
         overwrite: Replace the weights that are in the folder.
+
+    >>> import os, tempfile, transformers
+    >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     export(model, folder)
+    ...     sorted(os.listdir(folder))
+    ['config.json', 'generation_config.json', 'model.safetensors']
     """
     options = options or Options()
     with open_exchange(options, "prepare an export") as exchange:

@@ -36,8 +36,9 @@ class LazyTensor(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, array: LazyArray) -> LazyTensor:  # type: ignore[no-untyped-def]
-        tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype, device="meta")
+    def __new__(cls, array: LazyArray) -> LazyTensor:
+        meta = torch.device("meta")
+        tensor: LazyTensor = torch.Tensor._make_wrapper_subclass(cls, array.shape, dtype=array.dtype, device=meta)
         tensor.array = array
         return tensor
 
