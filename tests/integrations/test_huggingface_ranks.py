@@ -119,6 +119,18 @@ def stages_of_a_pipeline_load_their_layers(folder):
     assert torch.equal(load(model, folder / "tied").lm_head.weight, llama(tie_word_embeddings=True).lm_head.weight)
 
 
+def tensor_parallel_models_load_and_export(folder):
+    model = on_meta(LlamaForCausalLM, folder / "tied")
+    plan = {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+    mesh, expected = init_device_mesh("cpu", (3,)), LlamaForCausalLM.from_pretrained(folder / "tied")
+    for layer in model.model.layers:
+        parallelize_module(layer, mesh, plan)
+    assert_same_model(load(model, folder / "tied"), expected)
+    torch.testing.assert_close(logits(model), logits(expected))
+    export(model, folder / "out")
+    assert_same_folder(folder / "out", folder / "tied")
+
+
 def ranks_fail_together(folder):
     with pytest.raises(treeckpt.CheckpointError, match="nowhere"):
         load(llama(), folder / ("nowhere" if dist.get_rank() == 1 else "base"))
@@ -133,6 +145,7 @@ def on_three_ranks(folder):
     adapters_load_export_and_merge(folder)
     other_wrappers_load_and_export(folder)
     stages_of_a_pipeline_load_their_layers(folder)
+    tensor_parallel_models_load_and_export(folder)
     ranks_fail_together(folder)
 
 
@@ -145,23 +158,6 @@ def test_sharded_and_wrapped_models(tmp_path):
     model.save_pretrained(tmp_path / "adapter")
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     launch(3, on_three_ranks, tmp_path)
-
-
-def tensor_parallel(folder):
-    model = on_meta(LlamaForCausalLM, folder / "tied")
-    plan = {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
-    mesh, expected = init_device_mesh("cpu", (2,)), LlamaForCausalLM.from_pretrained(folder / "tied")
-    for layer in model.model.layers:
-        parallelize_module(layer, mesh, plan)
-    assert_same_model(load(model, folder / "tied"), expected)
-    torch.testing.assert_close(logits(model), logits(expected))
-    export(model, folder / "out")
-    assert_same_folder(folder / "out", folder / "tied")
-
-
-def test_tensor_parallel_models(tmp_path):
-    llama(tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
-    launch(2, tensor_parallel, tmp_path)
 
 
 def test_the_examples_of_the_manual_run(tmp_path):

@@ -60,12 +60,13 @@ def load(
             is initialised.
 
     >>> import tempfile, torch, transformers
+    >>> from treeckpt.integrations.huggingface import export
     >>> config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
     >>> trained = transformers.GPT2LMHeadModel(config)
     >>> with torch.device("meta"):
     ...     model = transformers.GPT2LMHeadModel(config)
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     trained.save_pretrained(folder)
+    ...     export(trained, folder)
     ...     torch.equal(load(model, folder).lm_head.weight, trained.lm_head.weight)
     True
     """
