@@ -6,6 +6,8 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import LlamaForCausalLM, MixtralForCausalLM
 
 import treeckpt
@@ -217,3 +219,34 @@ def test_what_would_give_a_wrong_model_is_refused(tmp_path):
     model.merge_adapter()
     with pytest.raises(treeckpt.MismatchError, match="unmerge_adapter"):
         load(model, tmp_path / "base")
+
+
+def test_an_older_adapter_for_each_expert_is_fused_as_by_peft(tmp_path):
+    mixtral().save_pretrained(tmp_path / "base")
+    peft.LoraConfig(r=2, target_modules=["w1", "w2", "w3"], task_type="CAUSAL_LM").save_pretrained(tmp_path / "adapter")
+    factors = {}
+    for name, weight in stored(tmp_path / "base").items():
+        if ".experts." in name:
+            start = f"base_model.model.{name.removesuffix('weight')}"
+            factors[f"{start}lora_A.weight"] = torch.randn(2, weight.shape[1])
+            factors[f"{start}lora_B.weight"] = torch.randn(weight.shape[0], 2)
+    save_file(factors, tmp_path / "adapter/adapter_model.safetensors")
+    expected = peft.PeftModel.from_pretrained(mixtral(), tmp_path / "adapter")
+    model = peft.get_peft_model(mixtral(), peft.PeftConfig.from_pretrained(tmp_path / "adapter"))
+    assert not torch.equal(logits(model), logits(expected))
+    assert torch.equal(logits(load(model, tmp_path / "adapter")), logits(expected))
+
+
+def test_the_adapter_of_a_quantized_base_is_exported_and_loaded(tmp_path):
+    def build(seed):
+        model = adapted(tmp_path / "base", seed=seed)
+        quantize_(model, Int8WeightOnlyConfig(), lambda _, name: name.endswith(("base_layer", "up_proj")))
+        model.config.quantization_config = {"quant_method": "torchao"}
+        return model
+
+    model = build(1)
+    export(model, tmp_path / "adapter")
+    assert torch.equal(logits(load(build(2), tmp_path / "adapter")), logits(model))
+    for call in (lambda: load(model, tmp_path / "base"), lambda: export(model, tmp_path / "out", merge_adapters=True)):
+        with pytest.raises(treeckpt.UnsupportedLeafError, match="The model is quantized with 'torchao'"):
+            call()

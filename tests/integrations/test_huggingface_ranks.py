@@ -16,6 +16,7 @@ from transformers import (
     LlamaForCausalLM,
     LlamaForSequenceClassification,
     MixtralForCausalLM,
+    T5ForConditionalGeneration,
 )
 
 import treeckpt
@@ -66,6 +67,20 @@ def conversions_are_found_by_the_class_that_fsdp2_hides(folder):
     assert_same_model(model, kind.from_pretrained(folder / "neox"))
     export(model, folder / "neox out")
     assert_same_folder(folder / "neox out", folder / "neox")
+
+
+def a_sharded_module_that_should_be_float32_is_named(folder):
+    def build():
+        return on_meta(T5ForConditionalGeneration, folder / "t5", dtype=torch.float16)
+
+    with pytest.warns(treeckpt.CheckpointWarning, match=r"keeps these in float32.*wo\.weight"):
+        load(sharded(build()), folder / "t5")
+    model = build()
+    for name, module in list(model.named_modules()):
+        if name.endswith(".wo"):
+            sharded(module.float())
+    expected = T5ForConditionalGeneration.from_pretrained(folder / "t5", dtype=torch.float16)
+    assert_same_model(load(sharded(model), folder / "t5"), expected)
 
 
 def all_ranks_get_the_head_of_rank_0(folder):
@@ -141,6 +156,7 @@ def ranks_fail_together(folder):
 def on_three_ranks(folder):
     fsdp2_loads_and_exports(folder)
     conversions_are_found_by_the_class_that_fsdp2_hides(folder)
+    a_sharded_module_that_should_be_float32_is_named(folder)
     all_ranks_get_the_head_of_rank_0(folder)
     adapters_load_export_and_merge(folder)
     other_wrappers_load_and_export(folder)
@@ -153,6 +169,7 @@ def test_sharded_and_wrapped_models(tmp_path):
     mixtral().save_pretrained(tmp_path / "mixtral")
     llama(tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
     architectures.tiny_model("GPTNeoXForCausalLM").save_pretrained(tmp_path / "neox")
+    architectures.tiny_model("T5ForConditionalGeneration").save_pretrained(tmp_path / "t5")
     adapted(tmp_path / "base", "prefix").save_pretrained(tmp_path / "prefix")
     model = adapted(tmp_path / "base")
     model.save_pretrained(tmp_path / "adapter")

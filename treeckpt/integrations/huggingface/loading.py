@@ -19,6 +19,7 @@ from treeckpt.live.arrays import lazy_leaves
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import Exchange, open_exchange
 from treeckpt.restoring.matching import Rules
+from treeckpt.storage import path_to_show
 from treeckpt.tree.checkpoint import Checkpoint
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -103,8 +104,7 @@ def load(
         private.remember_conversions(copy.live_base, weights.conversions)
         if isinstance(source, str | os.PathLike):
             # PEFT writes this into an adapter's config, where a URL's credentials must not go.
-            name = os.fspath(source)
-            copy.live_base.name_or_path = copy.live_base.config.name_or_path = stored.name if "://" in name else name
+            copy.live_base.name_or_path = copy.live_base.config.name_or_path = path_to_show(source)
     for message in preparation.warnings:
         warn(message)
     return model.eval()

@@ -62,7 +62,7 @@ class ConversionRules:
         self._converters = [one for one in conversions if isinstance(one, core_model_loading.WeightConverter)]
         self._by_pattern = {pattern: one for one in self._converters for pattern in one.source_patterns}
 
-    def name_on_load(self, name: str, prefix: str, state: Mapping[str, Any]) -> tuple[str, str | None]:
+    def name_on_load(self, name: str, prefix: str, state: dict[str, Any]) -> tuple[str, str | None]:
         """The first name in the model that a stored tensor goes into, and the pattern of its converter, if any."""
         rename = core_model_loading.rename_source_key
         found = rename(name, self._renamings, self._converters, prefix, state)
@@ -79,7 +79,7 @@ class ConversionRules:
         return str(core_model_loading.apply_renamings(name, self._renamings))
 
     def convert(
-        self, target: str, patterns: Mapping[str, str], model: Any, tensors: Mapping[str, torch.Tensor]
+        self, target: str, patterns: Mapping[str, str], model: Any, tensors: Mapping[str, Any]
     ) -> dict[str, torch.Tensor]:
         """Run a converter on the tensors that go into `target`. `patterns` has the pattern that each one matched."""
         converter = copy.deepcopy(self._by_pattern[next(iter(patterns.values()))])

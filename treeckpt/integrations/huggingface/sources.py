@@ -11,7 +11,14 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from treeckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, SettingError, listed, shown
+from treeckpt.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    SettingError,
+    listed,
+    shown,
+)
 from treeckpt.formats.files import leads_outside
 from treeckpt.integrations.huggingface import private
 from treeckpt.integrations.huggingface.packages import required_package
@@ -116,7 +123,7 @@ def open_model(
     if isinstance(source, str | os.PathLike):
         background.finish()  # It may be replacing this very checkpoint.
         storage = _storage_of(source, where, options)
-        storage.pin(exchange.agree(None, lambda _: storage.pinned()))
+        storage.pin(exchange.agree(None, lambda _: _pinned(storage, source)))
         if _is_file(storage):
             if where.variant is not None:
                 raise SettingError(f"variant picks a file in a folder, and {shown(storage.path)} is a file.")
@@ -146,7 +153,7 @@ def open_model(
 def configs_at(path: str | os.PathLike[str], options: Options) -> StoredModel:
     """A folder or repository of which only the config files are wanted. The path may be that of a config itself."""
     folder = _storage_of(path, HubLocation(), options)
-    if posixpath.basename(os.fspath(path)) in (CONFIG, ADAPTER_CONFIG):
+    if posixpath.basename(folder.absolute(path)) in (CONFIG, ADAPTER_CONFIG):
         folder = folder.at(posixpath.dirname(folder.absolute(path)))
     return StoredModel(folder.path, {}, False, False, folder)
 
@@ -162,6 +169,18 @@ def _storage_of(source: PathLike, where: HubLocation, options: Options) -> Stora
     else:
         raise SettingError("revision is for a repository id, and the source is a path or a URL.")
     return storage.child(where.subfolder.strip("/")) if where.subfolder else storage
+
+
+def _pinned(storage: Storage, source: PathLike) -> Any:
+    """The commit that all ranks will read. A mistyped path such as runs/100 first shows here."""
+    try:
+        return storage.pinned()
+    except CheckpointError as error:
+        if "://" in os.fspath(source):
+            raise
+        raise type(error)(
+            f"There is no folder {shown(os.fspath(source))}, so it is a repository id. {error}"
+        ) from error
 
 
 def _with_owner(repository: str, token: str | bool | None) -> str:

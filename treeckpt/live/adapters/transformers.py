@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 from collections.abc import Iterable
 
 from torch import nn
@@ -21,8 +20,9 @@ class TransformersAdapter(Adapter):
         for start in self._outermost_models(prefixes):
             # The restore has succeeded. A model or a version of transformers that this cannot judge must not undo that.
             with contextlib.suppress(Exception):
-                initialising = importlib.import_module("treeckpt.integrations.huggingface.initialising")
-                names += initialising.unsound_buffers(module, start[:-1])
+                from treeckpt.integrations.huggingface.initialising import unsound_buffers
+
+                names += unsound_buffers(module, start[:-1])
         return names
 
     def mismatch_advice(self, prefixes: Prefixes) -> str | None:
