@@ -19,7 +19,7 @@ from torch.distributed.tensor import init_device_mesh
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from tests.benchmarks.measure import measured, spread, table
-from tests.launch import launch
+from tests.launch import CONTEXT, launch
 from treeckpt.integrations import huggingface
 
 MiB, RANKS = 1 << 20, 3
@@ -66,6 +66,8 @@ def main():
     parser.add_argument("--repeats", type=int, default=2)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
+    # Each rank would otherwise spend ten seconds on imports.
+    CONTEXT.set_forkserver_preload(["tests.launch", huggingface.__name__, LlamaForCausalLM.__module__])
     rows = []
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)

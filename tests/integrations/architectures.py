@@ -90,6 +90,7 @@ SETTINGS = {
     "NemotronForCausalLM": {"num_key_value_heads": 4},
 }
 """For the classes whose default config does not build once it is shrunk, what else to set."""
+KNOWN_DIFFERENCES = {"ZayaForCausalLM": "from_pretrained overwrites the last stored balancing bias with -1"}
 
 
 class NoTinyModelError(Exception):
@@ -176,7 +177,7 @@ def main(names):
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", treeckpt.CheckpointWarning)
-    counts = {"pass": 0, "fail": 0, "have no tiny model": 0}
+    counts = {"pass": 0, "fail": 0, "differ as known": 0, "have no tiny model": 0}
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             try:
@@ -186,6 +187,10 @@ def main(names):
                 counts["have no tiny model"] += 1
                 print(f"{name} has no tiny model: {error!s:.300}", flush=True)
             except Exception as error:
+                if name in KNOWN_DIFFERENCES and isinstance(error, AssertionError):
+                    counts["differ as known"] += 1
+                    print(f"{name} differs, since {KNOWN_DIFFERENCES[name]}: {error}", flush=True)
+                    continue
                 counts["fail"] += 1
                 place = traceback.extract_tb(error.__traceback__)[1].line
                 print(f"{name} FAILS at `{place}`: {error!r:.500}", flush=True)
