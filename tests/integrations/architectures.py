@@ -66,7 +66,6 @@ SETTINGS = {
     "Mamba2ForCausalLM": {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1},
     "MinistralForCausalLM": {"head_dim": 8},
     "CohereCompassForCausalLM": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
-    "Dots3NoteForCausalLM": {"per_layer_config": None},
     "Gemma4AssistantForCausalLM": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 0}
     },
@@ -104,6 +103,8 @@ def shrunk(settings, depth):
     for name, value in settings.items():
         if isinstance(value, dict) and name.endswith(("config", "encoder", "decoder")):
             value = shrunk(value, depth)
+        elif name == "per_layer_config" and value and depth:
+            value = {layer: shrunk(own, depth) for layer, own in value.items() if int(layer) < depth}
         elif type(value) is int and name in _SMALL:
             value = min(value, _SMALL[name])
         elif type(value) is int and name.endswith(("token_id", "token_index")):

@@ -130,6 +130,15 @@ def test_a_new_head_is_initialised_only_if_it_is_allowed(tmp_path):
     assert_same_model(model, LlamaForSequenceClassification.from_pretrained(tmp_path))
 
 
+def test_a_parameter_that_the_model_does_not_initialise_is_named(tmp_path):
+    llama().save_pretrained(tmp_path)
+    for device, value in (("meta", 0), ("cpu", 1)):
+        model = on_meta(LlamaForCausalLM, tmp_path)
+        model.gate = torch.nn.Parameter(torch.ones(2, device=device))
+        with pytest.warns(treeckpt.CheckpointWarning, match="lacks gate, and the model's own initialisation passes"):
+            assert load(model, tmp_path, allow_missing="gate").gate.tolist() == [value, value]
+
+
 def test_kept_tensors_stay_as_they_are(tmp_path):
     llama().save_pretrained(tmp_path)
     model = load(llama(1, vocab_size=70), tmp_path, keep=["lm_head", "*.embed_tokens"])

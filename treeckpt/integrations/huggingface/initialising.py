@@ -46,20 +46,22 @@ def initial_tensors(copy: ModelCopy, missing: Collection[str]) -> Tensors:
 
 def unsound_buffers(module: nn.Module, at: str) -> list[str]:
     """The non-persistent buffers of the transformers model at a name that are not as its initialisation makes them."""
-    copy, made = ModelCopy(module, at), []
-    for seed in (0, 1):  # A buffer that starts out random has no right value.
+    copy = ModelCopy(module, at)
+
+    def made_with(seed: int) -> Tensors:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
             torch.default_generator.manual_seed(seed)
-            made.append(initial_tensors(copy, ()))
-    unsound = []
-    for name, expected in made[0].items():
+            return initial_tensors(copy, ())
+
+    made, unsound = made_with(0), []
+    for name, expected in made.items():
         table, key = copy.live_place(name)
-        live = table[key]
-        if live.is_meta or live.shape != expected.shape or not torch.equal(expected, made[1][name]):
+        if table[key].is_meta or table[key].shape != expected.shape or _changes_with_length(copy.live_owner(name), key):
             continue
-        if not _is_close(live.cpu(), expected) and not _changes_with_length(copy.live_owner(name), key):
+        if not _is_close(table[key].cpu(), expected):
             unsound.append(name)
-    return unsound
+    again = made_with(1) if unsound else {}  # A buffer that starts out random has no right value.
+    return [name for name in unsound if torch.equal(made[name], again[name])]
 
 
 def _changes_with_length(module: Any, buffer: str) -> bool:

@@ -170,8 +170,17 @@ class LoadPreparation:
             elif not rules.keep(name):
                 table, key = copy.live_place(name)
                 self._put(table, key, tensor.to(self._device() if table[key].is_meta else table[key].device))
-        # What the model's own initialisation passes over stays as it is.
-        self._kept.update(live_names[name] for name in missing if live_names[name] not in made)
+        if passed_over := [live_names[name] for name in missing if live_names[name] not in made]:
+            self.warnings.append(
+                f"The source lacks {listed(passed_over)}, and the model's own initialisation passes over that. It "
+                "stays as it is, or becomes zero if it is on the meta device."
+            )
+        for name in passed_over:
+            like = copy.live.children[name]
+            if self._is_meta(name):
+                values[name] = torch.zeros(like.shape, dtype=like.dtype)
+            else:
+                self._kept.add(name)
 
     def _initialise_meta_adapters(self, values: dict[str, Any]) -> None:
         """An adapter on the meta device has no values to leave alone, so it gets those of a new one."""

@@ -85,8 +85,9 @@ def load(
                 weights = preparation.run(stored, adapter_name)
             generation_config = stored.generation_config() if weights.has_base and copy.base.can_generate() else None
             exchange.agree(None, len)
-        # A checkpoint, unlike a plain tree, has a name for messages.
-        tree = Checkpoint(stored.name, "huggingface", lazy_leaves(weights.values), _modules=("",))
+        # The values are in the model's own terms by now, so they get its versions and the checksums of its buffers.
+        values, notes = lazy_leaves(weights.values), copy.live.notes()
+        tree = Checkpoint(stored.name, "huggingface", values, _modules=("",), _notes=notes)
         template, kept = preparation.template()
         arguments |= {"keep": kept, "inplace": True}
         changes = undo.pop_all()
