@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from tests.helpers import assert_same, counting
 from tests.launch import launch
 from tests.transforms.common import Untouchable
 from treeckpt import transforms as T
@@ -59,3 +60,12 @@ def placements(shape):
 
 def test_one_rank_alone_transforms_arrays_that_cannot_be_read_and_shards():
     assert launch(2, transform_on_one_rank) == [True, True]
+
+
+def test_splitting_and_joining_many_times_does_not_multiply_the_work():
+    """There are 4**15 routes from the result to its source."""
+    tree = {"w": counting(4, 2)}
+    for _ in range(15):
+        tree = T.stack(T.unstack(tree, "w", "w.{}"), "w.{}", "w")
+    assert_same(tree["w"][1:2], counting(4, 2)[1:2])
+    assert tree["w"].storages() and not tree["w"].is_abstract() and not tree["w"].waits_for_server()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -69,6 +70,27 @@ class DerivedArray(LazyArray):
 
     def identity(self) -> Hashable:
         return self._identity
+
+    def storages(self) -> set[Hashable]:
+        return {storage for array in self._origins for storage in array.storages()}
+
+    def waits_for_server(self) -> bool:
+        return any(array.waits_for_server() for array in self._origins)
+
+    def is_abstract(self) -> bool:
+        return any(array.is_abstract() for array in self._origins)
+
+    @cached_property
+    def _origins(self) -> list[LazyArray]:
+        """The arrays that its transforms start from, each once.
+
+        Each split and join multiplies the routes to them, so asking every input in turn would take exponential time.
+        """
+        found: dict[int, LazyArray] = {}
+        for array in self.inputs:
+            origins = array._origins if isinstance(array, DerivedArray) else [array]
+            found |= {id(origin): origin for origin in origins}
+        return list(found.values())
 
     def _carried(self, parts: Sequence[Any]) -> tuple[Box, ...] | None:
         if all(boxes is None for boxes in parts):
