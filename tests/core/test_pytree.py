@@ -64,7 +64,7 @@ def test_checkpoints_and_plain_trees_are_matched_by_key(tmp_path):
     for trees in (first, second, plain), (plain, first, second):
         assert pytree.map(lambda *leaves: sum(leaves), *trees) == {"a": 111, "b": {"c": 222}}
     assert pytree.map_with_path(lambda keys, x, y: (keys, x + y), [first], [plain])[0]["b"]["c"] == ((0, "b", "c"), 202)
-    with pytest.raises(ValueError, match="key"):
+    with pytest.raises(ValueError, match=r"Only tree 1 has b\.c"):
         pytree.map(max, first, {"a": 1})
 
 
@@ -120,3 +120,38 @@ def test_the_module_can_be_imported_by_name():
     from treeckpt.pytree import leaves
 
     assert leaves({"b": 1, "a": 2}) == [1, 2] and treeckpt.pytree.reduce(max, {"a": 1, "b": 2}) == 2
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_mapping_the_parts_of_a_sparse_or_quantized_tensor_warns(tmp_path):
+    def tree(scale):
+        quantized = torch.quantize_per_channel(
+            counting(2, 2), torch.full((2,), scale), torch.zeros(2).long(), 0, torch.qint8
+        )
+        return {"sparse": torch.eye(3).roll(int(scale), 0).to_sparse(), "quantized": quantized, "dense": counting(2)}
+
+    def each(function):
+        return lambda keys, x, y: function(x, y) if hasattr(x, "dtype") and keys[0] != "dense" else x
+
+    first, second = stored(tree(1.0), tmp_path / "a"), stored(tree(2.0), tmp_path / "b")
+    for function in mean, lambda x, y: x * 2, lambda x, y: x if x.dtype.is_floating_point else y:
+        with pytest.warns(treeckpt.CheckpointWarning, match="stored parts of sparse, quantized,"):
+            pytree.map_with_path(each(function), first, second)
+    taken = pytree.map_with_path(each(lambda x, y: y), first, second)
+    assert_same(treeckpt.restore(None, taken)["sparse"].to_dense(), torch.eye(3).roll(2, 0))
+    assert pytree.map(lambda leaf: getattr(leaf, "nbytes", 0), first)["sparse"]["values"] == 12
+
+
+def test_trees_that_differ_are_refused_with_their_paths_folded():
+    def tree(name):
+        return {"model": {f"layers.{n}.{name}": counting(2) for n in range(40)}}
+
+    with pytest.raises(treeckpt.MismatchError) as caught:
+        pytree.map(max, tree("up"), tree("up"), tree("fc"))
+    assert str(caught.value) == (
+        "Trees 1 and 3 do not match. Only tree 1 has model.layers.{0-39}.up. Only tree 3 has model.layers.{0-39}.fc."
+    )
+    with pytest.raises(treeckpt.MismatchError, match=r"nested differently. Use treeckpt.flatten"):
+        pytree.map(max, {"a.b": 1}, {"a": {"b": 1}})
+    with pytest.raises(treeckpt.MismatchError, match="list"):
+        pytree.map(max, [1], (1,))

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 import optree
 
+from treeckpt.errors import MismatchError, listed, warn
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.notes import Notes, merged, own_notes, with_notes
 from treeckpt.tree.optimizer_state import optimizers_in
-from treeckpt.tree.paths import NAMESPACE
+from treeckpt.tree.paths import LABEL, NAMESPACE
 
+Keys = tuple[Any, ...]
 _PLAIN_CONTAINERS = (dict, collections.OrderedDict, list, tuple)
 
 
@@ -76,11 +78,22 @@ def map_trees_with_path(
     keys, leaves, spec = optree.tree_flatten_with_path(
         trees[0], is_leaf, none_is_leaf=none_is_leaf, namespace=namespace
     )
-    others = [spec.flatten_up_to(other) for other in trees[1:]]
+    others = []
+    for number, other in enumerate(trees[1:], 2):
+        try:
+            others.append(spec.flatten_up_to(other))
+        except ValueError as error:
+            theirs = optree.tree_paths(other, is_leaf, none_is_leaf=none_is_leaf, namespace=namespace)
+            raise MismatchError(_difference(keys, theirs, number) or str(error)) from None
     results = [func(*arguments) for arguments in zip(keys, leaves, *others, strict=True)]
     if any(map(_is_array, results)):  # Otherwise it is a tree of facts, such as sizes, and no longer a state.
         for position in _group_members(keys, leaves):
             results[position] = leaves[position]
+        if mixed := _tensors_with_changed_parts(keys, [leaves, *others], results):
+            warn(
+                f"The function changed or mixed the stored parts of {listed(mixed)}, one part at a time. For a sparse "
+                "or quantized tensor, that is not the function of its values. Drop it, or pass its parts on unchanged."
+            )
     return _with_notes_of(trees, spec.unflatten(results), spec)
 
 
@@ -99,13 +112,42 @@ def _without_checkpoints(tree: Any, is_leaf: Callable[[Any], bool] | None, names
     return spec.unflatten(node.tree if is_opened(node) else node for node in nodes)
 
 
+def _path(route: Keys) -> str:
+    return ".".join(map(str, route))
+
+
+def _difference(first: Sequence[Keys], other: Sequence[Keys], number: int) -> str | None:
+    """How the leaves of tree `number` differ from the first tree's. Optree's error has whole dicts, and no path."""
+    if set(first) == set(other):
+        return None
+    ours, theirs = dict.fromkeys(map(_path, first)), dict.fromkeys(map(_path, other))
+    sentences = []
+    if lacking := [path for path in ours if path not in theirs]:
+        sentences.append(f"Only tree 1 has {listed(lacking)}.")
+    if added := [path for path in theirs if path not in ours]:
+        sentences.append(f"Only tree {number} has {listed(added)}.")
+    cause = " ".join(sentences) or "They have the same paths, but are nested differently. Use treeckpt.flatten on both."
+    return f"Trees 1 and {number} do not match. {cause}"
+
+
+def _tensors_with_changed_parts(
+    keys: Sequence[Keys], trees: Sequence[Sequence[Any]], results: Sequence[Any]
+) -> list[str]:
+    """The paths of the tensors that are stored as several arrays, unless the results have those of one of the trees."""
+    sources = {route[:-1]: set(range(len(trees))) for route in keys if route[-1:] == (LABEL,)}
+    for position, route in enumerate(keys):
+        if route[:-1] in sources and _is_array(results[position]):
+            sources[route[:-1]] &= {number for number, tree in enumerate(trees) if tree[position] is results[position]}
+    return [_path(route) for route, numbers in sources.items() if not numbers]
+
+
 def _is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic)
 
 
-def _group_members(keys: Sequence[tuple[Any, ...]], leaves: Sequence[Any]) -> list[int]:
+def _group_members(keys: Sequence[Keys], leaves: Sequence[Any]) -> list[int]:
     """The positions of the leaves that list a parameter in an optimizer's group. An average of those lists nothing."""
-    paths = [".".join(map(str, route)) for route in keys]
+    paths = list(map(_path, keys))
     optimizers = optimizers_in(dict(zip(paths, leaves, strict=True)))
     listings = {path for optimizer in optimizers for member in optimizer.members.values() for path in member.listings}
     return [position for position, path in enumerate(paths) if path in listings]
