@@ -84,3 +84,9 @@ def test_a_view_keeps_no_tensor_alive():
     del model
     gc.collect()
     assert weight() is None and "Tree of Linear" in repr(view)
+
+
+def test_an_abstract_tree_counts_a_tie_once():
+    weight = torch.ones(4)
+    view = repr(treeckpt.show(treeckpt.abstract({"a": weight, "b": weight, "c": torch.ones(4)})))
+    assert view.splitlines()[1].split() == ["size", "32", "B"] and view.count("tied to a") == 1

@@ -13,7 +13,7 @@ from treeckpt.errors import shown
 from treeckpt.folding import spans
 from treeckpt.inspection.formatting import printable, value_text
 from treeckpt.inspection.placement import sharding_text
-from treeckpt.tree.leaf import LazyArray
+from treeckpt.tree.leaf import ArraySpec, LazyArray
 from treeckpt.tree.paths import Deferred
 
 _FEWEST_FOLDED = 3
@@ -54,8 +54,13 @@ class _PathNode(dict[str, "_PathNode"]):
 def ties(leaves: Mapping[str, Any]) -> dict[str, str]:
     """For each array that is the same as an earlier one, the path of the first."""
     first: dict[Hashable, str] = {}
-    identities = {path: leaf.identity() for path, leaf in leaves.items() if isinstance(leaf, LazyArray)}
+    identities = {path: _tie_of(leaf) for path, leaf in leaves.items() if isinstance(leaf, LazyArray)}
     return {path: first[key] for path, key in identities.items() if first.setdefault(key, path) != path}
+
+
+def _tie_of(array: LazyArray) -> Hashable:
+    """The specs that `abstract` makes of a tie are separate objects, which share a mark."""
+    return array.tie if isinstance(array, ArraySpec) and array.tie is not None else array.identity()
 
 
 def detail(leaf: Any, tie: str | None = None) -> str:
