@@ -112,7 +112,7 @@ def _of_run(run: StoredRun, globs: Sequence[str], depth: int | None, stats: bool
         output.data["first_nonfinite"] = first if broken else None
         output.data["stats"] = {step: _tree_stats_data(each) for step, each in found.items()}
     output.data["steps"] = list(map(step_data, records.values()))
-    output.found_damage = any(record.state == "unreadable" for record in records.values())
+    output.found_damage = any(record.state in ("partial", "unreadable") for record in records.values())
     return output
 
 

@@ -11,13 +11,13 @@ from treeckpt.errors import CheckpointChangedError, CheckpointError, CheckpointN
 from treeckpt.inspection.roles import optimizer_state_paths
 from treeckpt.inspection.summary import Summary
 from treeckpt.storage import Storage
-from treeckpt.store.steps import StoredRun, open_step
+from treeckpt.store.steps import StoredRun
 from treeckpt.tree.globs import Globs, globs_in, matchers_of, require_matches
 from treeckpt.tree.paths import glob_matcher
 from treeckpt.tree.stats import TreeStats, tree_stats
 from treeckpt.tree.viewed import Viewed
 
-StepState = Literal["committed", "unfinished", "pruned", "unreadable"]
+StepState = Literal["committed", "unfinished", "pruned", "partial", "unreadable"]
 MOST_STEPS_SHOWN = 100
 
 
@@ -86,9 +86,8 @@ class ViewedRun(ABC):
 
 def overview_of(run: StoredRun, most: int | None = None) -> RunOverview:
     """Open the latest `most` steps, or all of them. No array is read."""
-    path, folders = run
-    steps = list(folders)[-most:] if most else list(folders)
-    return RunOverview(path, [_record(step, folders[step]) for step in steps], len(folders) - len(steps))
+    steps = list(run.folders)[-most:] if most else list(run.folders)
+    return RunOverview(run.path, [_record(run, step) for step in steps], len(run.folders) - len(steps))
 
 
 def stats_of(run: StoredRun, globs: Sequence[Globs]) -> RunStats:
@@ -96,12 +95,14 @@ def stats_of(run: StoredRun, globs: Sequence[Globs]) -> RunStats:
     _require_matches_in_some_step(run, globs)
     found, is_wanted = RunStats(run.path), glob_matcher(globs_in(globs) or True)
     for step, folder in run.folders.items():
+        is_part = False
         try:
-            leaves = open_step(folder)._leaves
+            checkpoint = run.open(step)
+            leaves, is_part = checkpoint._leaves, checkpoint._part is not None
             wanted = {name: leaf for name, leaf in leaves.items() if is_wanted(name)}
             found[step] = tree_stats(wanted, folder.options)
         except CheckpointError as error:
-            found._skipped.append(_failure(step, folder, error))
+            found._skipped.append(_failure(step, folder, error, is_part=is_part))
         else:
             found._optimizer_paths |= optimizer_state_paths(leaves)
     return found
@@ -110,11 +111,11 @@ def stats_of(run: StoredRun, globs: Sequence[Globs]) -> RunStats:
 def _require_matches_in_some_step(run: StoredRun, globs: Sequence[Globs]) -> None:
     """Refuse a mistyped glob before any array is read. Early steps may lack a path, such as an optimizer's state."""
     unmatched, paths = matchers_of(globs), dict[str, None]()
-    for folder in reversed(list(run.folders.values())):
+    for step in reversed(list(run.folders)):
         if not unmatched:
             return
         try:
-            leaves = open_step(folder)._leaves
+            leaves = run.open(step)._leaves
         except CheckpointError:
             continue
         paths |= dict.fromkeys(leaves)
@@ -123,9 +124,10 @@ def _require_matches_in_some_step(run: StoredRun, globs: Sequence[Globs]) -> Non
         require_matches(unmatched, paths)
 
 
-def _record(step: int, folder: Storage) -> StepRecord:
+def _record(run: StoredRun, step: int) -> StepRecord:
+    folder = run.folders[step]
     try:
-        summary = Summary(open_step(folder))
+        summary = Summary(run.open(step))
         totals, facts = summary.totals(), summary.facts()
     except CheckpointError as error:
         return _failure(step, folder, error)
@@ -133,12 +135,14 @@ def _record(step: int, folder: Storage) -> StepRecord:
     return StepRecord(step, "committed", folder.path, "", totals, facts, metrics, summary.notes(8)[1])
 
 
-def _failure(step: int, folder: Storage, error: CheckpointError) -> StepRecord:
+def _failure(step: int, folder: Storage, error: CheckpointError, *, is_part: bool = False) -> StepRecord:
     state: StepState = "unreadable"
     if isinstance(error, CheckpointChangedError):
         state = "pruned"
     elif isinstance(error, CheckpointNotFoundError):
         state = "unfinished" if folder.list() else "pruned"
+    elif is_part and type(error) is CheckpointError:  # Damage and failing disks have errors of their own.
+        state = "partial"
     return StepRecord(step, state, folder.path, str(error))
 
 

@@ -14,7 +14,12 @@ from treeckpt.inspection.tables import ResultTable, TableRow, Tone, optimizer_se
 from treeckpt.inspection.trends import Trend, first_to_break, trends_of
 
 _MOST_METRICS, _MOST_MARKS, _MOST_ERRORS, _MOST_NAMED = 8, 24, 10, 3
-_LEFT_OUT_AS = {"pruned": "pruned or never saved", "unfinished": "unfinished", "unreadable": "unreadable"}
+_LEFT_OUT_AS = {
+    "pruned": "pruned or never saved",
+    "unfinished": "unfinished",
+    "partial": "partly on other nodes",
+    "unreadable": "unreadable",
+}
 
 
 def metric_names(run: RunOverview) -> list[str]:
@@ -31,6 +36,8 @@ def overview_table(run: RunOverview) -> ResultTable:
     size = size_text(sum(record.totals["nbytes"] for record in committed))
     holds = f"{counted(len(committed), 'step')}, {size}" if committed else "no committed step"
     notes = _error_notes(run.records)
+    if partial := [record.step for record in committed if "part" in record.totals]:
+        notes.append(f"This node holds only a part of {_steps_text(partial)}. The sizes are of whole steps.")
     if run.earlier:
         holds = f"the latest {holds}"
         notes.append(f"{counted(run.earlier, 'earlier step')} left out. `treeckpt show` prints them all.")
@@ -122,8 +129,14 @@ def _skipped_notes(records: Sequence[StepRecord]) -> list[str]:
     notes = []
     for state, words in _LEFT_OUT_AS.items():
         if steps := [record.step for record in records if record.state == state]:
-            notes.append(f"Left out as {words}: {'step' if len(steps) == 1 else 'steps'} {spans(steps)}.")
+            notes.append(f"Left out as {words}: {_steps_text(steps)}.")
+    if any(record.state == "partial" for record in records):
+        notes.append("To read all of a step, copy the nodes' folders over one another, and look at the copy.")
     return notes + _error_notes(records)
+
+
+def _steps_text(steps: Sequence[int]) -> str:
+    return f"{'step' if len(steps) == 1 else 'steps'} {spans(steps)}"
 
 
 def _error_notes(records: Sequence[StepRecord]) -> list[str]:

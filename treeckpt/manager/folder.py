@@ -65,6 +65,10 @@ class Folder:
         )
         raise CorruptCheckpointError(f"Step {step} is damaged. {advice} {error}") from error
 
+    def why_not_here(self, step: int) -> str | None:
+        """Why the step's folder must not be looked at as that step of this run, if there is a reason."""
+        return None
+
     def at(self, step: int) -> Storage:
         return self.storage.child(str(step))
 

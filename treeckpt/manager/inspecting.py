@@ -11,21 +11,27 @@ from treeckpt.inspection.run import MOST_STEPS_SHOWN, RunOverview, RunStats, ove
 from treeckpt.manager.folder import Folder
 from treeckpt.manager.policy import Retention, as_step
 from treeckpt.saving import background
-from treeckpt.store.steps import StoredRun, open_step
+from treeckpt.store.steps import StoredRun
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.globs import Globs
 
 
-def open_in_run(folder: Folder, step: int | None) -> Checkpoint:
-    """This step, or else the latest."""
+def open_in_run(folder: Folder, backing: Folder | None, step: int | None) -> Checkpoint:
+    """This step, or else the latest. A backing has all of a step, and so goes before one node's part."""
     step = None if step is None else as_step(step)
     background.finish()  # The save's failure stays for the next collective call, which every rank makes.
+    if backing is not None:
+        wanted = step
+        if wanted is None:
+            wanted = max((found for found in (folder.latest(), backing.latest()) if found is not None), default=None)
+        if wanted is not None and backing.is_committed(wanted):
+            return open_in_run(backing, None, wanted)
     while True:
         found = folder.find(step)
         if found is None:
             raise CheckpointNotFoundError(f"{folder.storage.path} holds no committed step.")
         try:
-            return open_step(folder.at(found))
+            return _run(folder, [found]).open(found)
         except CheckpointNotFoundError:
             # Another process may have saved a later step and pruned this one since it was found.
             if step is not None or folder.latest() == found:
@@ -36,12 +42,18 @@ def open_in_run(folder: Folder, step: int | None) -> Checkpoint:
             raise CorruptCheckpointError(f"Step {found} is damaged. {advice} {error}") from error
 
 
-def run_stats(folder: Folder, globs: Sequence[Globs], steps: Iterable[int] | None) -> RunStats:
+def run_stats(folder: Folder, backing: Folder | None, globs: Sequence[Globs], steps: Iterable[int] | None) -> RunStats:
+    """The statistics of these steps, or else of all. Each is read where `open_in_run` finds it."""
     if not isinstance(steps, Iterable | None) or isinstance(steps, str):
         raise SettingError(f"steps is a list of steps, such as manager.steps[-5:], not {steps!r}.")
     wanted = None if steps is None else sorted(set(map(as_step, steps)))
     background.finish()
-    return stats_of(_run(folder, wanted), globs)
+    run = _run(folder, wanted)
+    if backing is not None:
+        lasting = {step: backing.at(step) for step in backing.steps() if wanted is None or step in wanted}
+        refused = {step: reason for step, reason in run.refused.items() if step not in lasting}
+        run = StoredRun(run.path, dict(sorted({**run.folders, **lasting}.items())), refused)
+    return stats_of(run, globs)
 
 
 def run_overview(folder: Folder, retention: Retention) -> RunOverview:
@@ -57,4 +69,5 @@ def _run(folder: Folder, steps: Sequence[int] | None = None) -> StoredRun:
         steps = folder.numbered()
     if not steps:
         folder.refuse_checkpoint()
-    return StoredRun(folder.storage.path, {step: folder.at(step) for step in steps})
+    refused = {step: reason for step in steps if (reason := folder.why_not_here(step))}
+    return StoredRun(folder.storage.path, {step: folder.at(step) for step in steps}, refused)

@@ -188,17 +188,13 @@ class CheckpointManager(ViewedRun):
 
     def open(self, step: int | None = None) -> Checkpoint:
         """`treeckpt.open` of a step, by default the latest. A save in flight finishes first."""
-        if self._backing is not None:  # It has all of a step, and this directory may have only one node's part.
-            background.finish()
-            wanted = self.latest_step if step is None else as_step(step)
-            if wanted is not None and self._backing._folder.is_committed(wanted):
-                return self._backing.open(wanted)
-        return open_in_run(self._folder, step)
+        return open_in_run(self._folder, self._backing_folder(), step)
 
     def stats(self, *globs: Globs, steps: Iterable[int] | None = None) -> RunStats:
         """`Checkpoint.stats` of these steps, or of all, by step. A notebook plots each array's norm across them.
 
         A step that is pruned or damaged is left out, and the view says so. A save in flight finishes first.
+        The steps of a backing count too.
 
         >>> import tempfile, torch, treeckpt
         >>> with tempfile.TemporaryDirectory() as directory, treeckpt.CheckpointManager(directory) as manager:
@@ -208,7 +204,7 @@ class CheckpointManager(ViewedRun):
         >>> stats[1]["w"].norm, [step for step, found in stats.items() if found.nonfinite]
         (4.0, [2])
         """
-        return run_stats(self._folder, globs, steps)
+        return run_stats(self._folder, self._backing_folder(), globs, steps)
 
     def watch(
         self, *, after: int | None = None, timeout: float | None = None, poll_seconds: float = 1.0
@@ -261,6 +257,9 @@ class CheckpointManager(ViewedRun):
 
     def _with_backing(self) -> list[CheckpointManager]:
         return [self] if self._backing is None else [self, self._backing]
+
+    def _backing_folder(self) -> Folder | None:
+        return None if self._backing is None else self._backing._folder
 
     def _tiers(self) -> list[Tier]:
         return [Tier(manager._folder, manager._pending, manager._trigger.lane) for manager in self._with_backing()]

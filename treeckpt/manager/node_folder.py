@@ -78,9 +78,10 @@ class NodeFolder(Folder):
         self._origin, self._steps = exchange.agree(report, self._judge)
 
     def numbered(self) -> list[int]:
+        known = {step for step, found in self._steps.items() if found.kind != "expired"}
         with contextlib.suppress(StorageError):
-            return sorted({*self._steps, *super().numbered()})
-        return sorted(self._steps)
+            return sorted({*known, *super().numbered()})
+        return sorted(known)
 
     def is_committed(self, step: int) -> bool:
         known = self._steps.get(step)
@@ -125,6 +126,21 @@ class NodeFolder(Folder):
 
     def pass_over(self, step: int, error: CorruptCheckpointError) -> None:
         self._damaged[self._steps[step].attempt] = str(error)
+
+    def why_not_here(self, step: int) -> str | None:
+        known, path = self._steps.get(step), shown(self.at(step).path)
+        if known is None:
+            return None
+        if known.kind == "foreign":
+            return f"{path} was saved by another run."
+        if known.kind == "broken":
+            return f"{path} has too few copies left: {known.reason}"
+        if known.kind == "whole" and known.attempt is not None:
+            # A node that was away may have nothing there, or an earlier save of the same step.
+            saved = holding_at(self.at(step)).saved
+            if saved is None or saved.attempt != known.attempt:
+                return f"{path} lacks the latest save of this step, which only other nodes hold."
+        return None
 
     def of_kind(self, *kinds: Kind) -> list[int]:
         return sorted(step for step, known in self._steps.items() if known.kind in kinds)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from treeckpt.errors import CheckpointError
 from treeckpt.storage import Storage
 from treeckpt.store.commit import read_manifest
 from treeckpt.store.manifest import MANIFEST
@@ -16,10 +17,20 @@ _STEP = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 class StoredRun(NamedTuple):
-    """A run's path, and the folders of some of its steps, in order."""
+    """A run's path, and the folders of some of its steps, in order.
+
+    Attributes:
+        refused: For each step whose folder must not be taken for that step of this run, the reason.
+    """
 
     path: str
     folders: Mapping[int, Storage]
+    refused: Mapping[int, str] = {}
+
+    def open(self, step: int) -> Checkpoint:
+        if step in self.refused:
+            raise CheckpointError(self.refused[step])
+        return open_step(self.folders[step])
 
 
 def step_numbers(storage: Storage) -> list[int]:
