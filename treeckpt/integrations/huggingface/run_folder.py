@@ -6,6 +6,7 @@ A native checkpoint is whole once its manifest is there, since it holds the Trai
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -27,6 +28,7 @@ _INCOMPLETE = "checkpoint-is-incomplete.txt"  # Trainer writes this around a sav
 _STEP_FILE = re.compile(
     r"(adapter_model|model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|pytorch_model_fsdp(\.bin|_0)|optimizer(\.pt|\.bin|_0)|(scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
+    r"|latest|global_step\d+"
 )
 
 
@@ -101,12 +103,20 @@ def write_state_if_missing(folder: Path, options: Options) -> None:
         write_state(folder, with_log_history(checkpoint._stored), options)
 
 
-def remove_outdated_files(folder: Path) -> None:
-    """Remove what an earlier save of the same step left, which would be taken for a part of the new one."""
-    with accessing("clear", folder):
+def files_of_earlier_save(folder: Path) -> dict[Path, int]:
+    """What an earlier save of the same step left that would be taken for a part of a new one, with its times."""
+    with accessing("list", folder):
         adapters = [config.parent for config in folder.glob("*/adapter_config.json")]
-        for path in [path for place in (folder, *adapters) for path in place.iterdir()]:
-            if path.name == STATE_FILE or _STEP_FILE.fullmatch(path.name):
+        paths = [path for place in (folder, *adapters) for path in place.iterdir()]
+        outdated = [path for path in paths if path.name == STATE_FILE or _STEP_FILE.fullmatch(path.name)]
+        return {path: path.lstat().st_mtime_ns for path in outdated}
+
+
+def remove_unchanged(files: dict[Path, int]) -> None:
+    """A file that has changed since it was listed was written by a callback, for the new save."""
+    for path, time in files.items():
+        with accessing("delete", path), contextlib.suppress(FileNotFoundError):
+            if path.lstat().st_mtime_ns == time:
                 _delete(path)
 
 

@@ -138,8 +138,9 @@ class TrainerSaves:
             folder.mkdir(parents=True, exist_ok=True)  # Callbacks write into it in `on_save`, which comes next.
         if state.best_global_step and (best := run_folder.folder_of(run, state.best_global_step)).is_dir():
             state.best_model_checkpoint = str(best)
-        if self._is_rank_0() and run_folder.is_native(folder):
-            run_folder.remove_outdated_files(folder)
+        outdated = run_folder.files_of_earlier_save(folder) if self._is_rank_0() else {}
+        if outdated and run_folder.is_native(folder):  # A stock checkpoint needs its files until the new commit.
+            run_folder.remove_unchanged(outdated)
         if self._is_rank_0() and self._hub_weights and self._hub_files is None:
             self._hub_files = HubFiles(trainer)
 
@@ -148,7 +149,7 @@ class TrainerSaves:
         future = save_async(tree, folder, overwrite=True, metadata=metadata, options=self._options)
         self._in_flight = _SaveInFlight(folder, future, tree.get("trainer_state", {}))
         if self._is_rank_0():
-            self._start(partial(self._after_commit, self._in_flight, tree[LOG_HISTORY]))
+            self._start(partial(self._after_commit, self._in_flight, tree[LOG_HISTORY], outdated))
         # After a signal, Trainer takes the return of this for the end of the save.
         is_last = trainer.control.should_training_stop or not trainer.is_in_train
         if is_last or any(map(private.uploads_checkpoints, trainer.callback_handler.callbacks)):
@@ -205,11 +206,11 @@ class TrainerSaves:
         self._in_flight.thread = threading.Thread(target=work, name="treeckpt-trainer")
         self._in_flight.thread.start()
 
-    def _after_commit(self, save: _SaveInFlight, log_history: str) -> None:
+    def _after_commit(self, save: _SaveInFlight, log_history: str, outdated: dict[Path, int]) -> None:
         if save.future.exception() is not None:
             return
         with save.noting_failure("its trainer_state.json could not be written"):
-            run_folder.remove_outdated_files(save.folder)
+            run_folder.remove_unchanged(outdated)
             run_folder.write_state(save.folder, save.trainer_state | {LOG_HISTORY: json.loads(log_history)}, self._solo)
         self._export(save)
         with save.noting_failure("older checkpoints could not all be deleted"):
