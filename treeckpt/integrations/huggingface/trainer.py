@@ -60,4 +60,7 @@ class TreeTrainer(TreeTrainerMixin, Trainer):
     Args:
         hub_weights: After each save, also write the files that `from_pretrained` and `push_to_hub` need.
         checkpoint_options: The `treeckpt.Options` of its saves and restores.
+
+    >>> trainer = TreeTrainer(model=model, args=args, train_dataset=dataset)  # doctest: +SKIP
+    >>> trainer.train(resume_from_checkpoint=True)  # doctest: +SKIP
     """
