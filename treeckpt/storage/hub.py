@@ -9,8 +9,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from treeckpt.errors import CheckpointError, CheckpointNotFoundError, shown, warn
@@ -42,6 +42,18 @@ class Commit(NamedTuple):
     hash: str
     names: frozenset[str]
     is_whole: bool
+
+
+@dataclass(frozen=True)
+class _HubVersion:
+    """A file's version, which is equal on ranks with and without the file in their cache.
+
+    `served` is the server's own version, unless the cache answered. It shows a mirror that changes a commit's files.
+    """
+
+    commit: str
+    size: int
+    served: Hashable = field(compare=False)
 
 
 @dataclass
@@ -106,7 +118,6 @@ class HubStorage(WebStorage):
         )
 
     def stat(self, key: str) -> FileStatus | None:
-        """A file's version is the commit, which is the same for ranks with and without it in their cache."""
         commit, name = self.pinned(), self._in_repository(self.name(key))
         if name not in commit.names:
             return FileStatus("folder") if not name or self.list(key) else None
@@ -117,7 +128,7 @@ class HubStorage(WebStorage):
             raise StorageError(f"{error} {_LOG_IN}") from None
         if status is None:
             raise StorageError(f"Could not read {shown(self.name(key))}: the Hub lists the file, and does not send it.")
-        return status._replace(version=(commit.hash, status.size))
+        return status._replace(version=_HubVersion(commit.hash, status.size, None if cached else status.version))
 
     def exists(self, key: str) -> bool:
         return self._in_repository(self.name(key)) in self.pinned().names
@@ -132,10 +143,9 @@ class HubStorage(WebStorage):
             raise MissingFileError(f"{shown(self.name(key))} is missing.")
         cached = self._cached(self._in_repository(self.name(key)))
         if cached is None:
-            size = None if version is None else cast(tuple[str, int], version)[1]
-            return self._file(key).read_unchanged_into(out, start, size)
+            return self._file(key).read_into(out, start, version.served if isinstance(version, _HubVersion) else None)
         status = cached.stat("")
-        if status is None or version not in (None, (self.pinned().hash, status.size)):
+        if status is None or version not in (None, _HubVersion(self.pinned().hash, status.size, None)):
             raise MissingFileError(f"{shown(self.name(key))} has changed in Hugging Face's cache.")
         out = out[: max(status.size - start, 0)]
         with cached.opened("", status.version) as read_into:

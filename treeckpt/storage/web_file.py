@@ -58,7 +58,6 @@ class WebFile:
     def __init__(self, name: str, url: str, headers: Mapping[str, str], seconds: float, tries: int = TRIES) -> None:
         self._name, self._url, self._headers, self._seconds, self._tries = name, url, headers, seconds, tries
         self._redirected: str | None = None
-        self._first_version: WebVersion | None = None
         self._head: tuple[WebVersion, bytes] | None = None
         """The first bytes, which come with the answer to `status`. The next read usually wants them."""
         self._copy: tuple[WebVersion, str] | None = None
@@ -76,7 +75,6 @@ class WebFile:
                 version, _ = self._downloaded()
         except MissingFileError:
             return None
-        self._first_version = self._first_version or version
         return FileStatus("file", version.size, version) if version else FileStatus("folder")
 
     def read_into(self, out: memoryview, start: int, version: Hashable = None) -> int:
@@ -97,14 +95,6 @@ class WebFile:
         with accessing("read the temporary copy of", self._name), open(path, "rb") as file:
             file.seek(start)
             return file.readinto(out)
-
-    def read_unchanged_into(self, out: memoryview, start: int, size: int | None) -> int:
-        """Like `read_into`, for a caller that knows no version, but knows that the file is not meant to change."""
-        if self._first_version is None:
-            self.status()
-        if self._first_version is None or size not in (None, self._first_version.size):
-            raise self._missing()
-        return self.read_into(out, start, self._first_version)
 
     def _probe(self) -> WebVersion | None:
         """The version of the file, or `None` for a web page."""
