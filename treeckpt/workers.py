@@ -5,7 +5,8 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from treeckpt.options import MiB, Options
@@ -14,14 +15,33 @@ from treeckpt.progress import progress
 _MOST_THREADS = 32
 _SATURATED = 0.7
 _BATCH_BYTES = 4 * MiB
+REQUEST_BYTES = 8 * MiB
+"""The most that one request reads of a remote file. By default, 16 of them are then in flight."""
+
+
+class RemoteRange(NamedTuple):
+    """Bytes of a remote file, and the buffer that they go to.
+
+    `read(buffers, start)` fills buffers with consecutive bytes in one request. It is equal for ranges of one file.
+    """
+
+    read: Callable[[Sequence[memoryview], int], None]
+    start: int
+    out: memoryview
 
 
 class Task(NamedTuple):
-    """One read or write, and the bytes that it moves. One that `waits` for a server is never batched with others."""
+    """One read or write, and the bytes that it moves.
+
+    Attributes:
+        waits: Whether it waits for a server. It then never shares its turn on a thread with other small tasks.
+        range: All that it does, if that is to read one range of a remote file. Neighbours then share a request.
+    """
 
     nbytes: int
     run: Callable[[], object]
     waits: bool = False
+    range: RemoteRange | None = None
 
 
 def run_tasks(
@@ -42,7 +62,7 @@ def run_tasks(
     down. They get more only while cores are idle. `cores` is how many they can keep busy, if not all: that is 1 for
     tasks that mostly run Python, since threads would only take the interpreter's lock from one another.
     """
-    if not (batches := _batched(tasks)):
+    if not (batches := _batched(_joined(tasks))):
         return
     machine = os.cpu_count() or 1
     usable = cores or machine
@@ -152,6 +172,30 @@ def polls(seconds: float) -> Iterator[None]:
     while (waited := time.monotonic() - start) < seconds:
         time.sleep(min(0.0002 + waited / 20, 0.1))
         yield
+
+
+def _joined(tasks: Iterable[Task]) -> Iterator[Task]:
+    """The tasks, with one request for the ranges that follow one another in a file. No byte between them is read."""
+    by_file: dict[Callable[[Sequence[memoryview], int], None], list[RemoteRange]] = {}
+    for task in tasks:
+        if task.range is None:
+            yield task
+        else:
+            by_file.setdefault(task.range.read, []).append(task.range)
+    for read, ranges in by_file.items():
+        buffers: list[memoryview] = []
+        start = stop = 0
+        for _, position, out in sorted(ranges, key=lambda one: one.start):
+            while out:
+                if position != stop or stop - start == REQUEST_BYTES:
+                    if buffers:
+                        yield Task(stop - start, partial(read, buffers, start), waits=True)
+                    buffers, start = [], position
+                buffers.append(out[: start + REQUEST_BYTES - position])
+                out = out[len(buffers[-1]) :]
+                position = stop = position + len(buffers[-1])
+        if buffers:
+            yield Task(stop - start, partial(read, buffers, start), waits=True)
 
 
 def _batched(tasks: Iterable[Task]) -> list[tuple[int, list[Task]]]:

@@ -1,6 +1,7 @@
 """Every format from every storage that can be served on loopback, on one rank and on several, and from the real Hub."""
 
 import collections
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import treeckpt
+from tests.docs import blocks
 from tests.formats.test_cases import DATA
 from tests.helpers import assert_same, counting
 from tests.launch import launch
@@ -237,3 +239,10 @@ def test_a_real_model_reads_by_ranges_and_then_offline_from_the_cache(model, tmp
     command = [sys.executable, "-m", "treeckpt", "ls", f"hf://{model}", "--json"]
     listed = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert {leaf["path"] for leaf in listed} == expected.keys()
+
+
+def test_the_code_in_the_docs_runs(s3):  # noqa: F811
+    names = {}
+    for block in blocks("docs/remote.md"):
+        dataclasses.replace(block, text=block.text.replace("s3://my-bucket", s3.url)).run(names)
+    assert_same(names["weights"]["embeddings.word_embeddings.weight"][:2], names["rows"])

@@ -18,13 +18,13 @@ from treeckpt.layout.chunks import fit
 from treeckpt.options import MiB
 from treeckpt.tree.bits import Bits, from_bits
 from treeckpt.tree.leaf import BLOCK_BYTES, LazyArray, described
+from treeckpt.workers import REQUEST_BYTES, RemoteRange
 
 _SCRATCH_BYTES = 2 * MiB
 _GAP_BYTES = 32 * 1024  # Reading through a gap of this size costs about as much as one more read.
 # A request to a server costs far more. So the gaps between short rows are read too, where they are not huge.
 _SHORT_ROW_BYTES, _REMOTE_GAP_BYTES = 32 * 1024, MiB // 2
 _FEW_ROWS = 16
-_REMOTE_BLOCK_BYTES = 8 * MiB  # By default, 16 requests are then in flight.
 _MOST_REPEATED_BYTES = 256 * MiB
 
 
@@ -95,9 +95,17 @@ class FileArray(LazyArray):
         if "neg" in self.signs:
             from_bits(out, self.dtype_name).neg_()
 
+    def remote_range(self, box: Box, out: Bits) -> RemoteRange | None:
+        is_as_stored = type(self).fill is FileArray.fill and not self.signs and self.strides == row_major(self.shape)
+        first = box.run_in(Box.whole(self.shape))
+        if not (is_as_stored and self.extent.is_plain and out.flags.c_contiguous) or first is None:
+            return None
+        start = self.extent.start + (self.offset + first) * self.itemsize
+        return RemoteRange(self.extent.file.read_scattered, start, out.reshape(-1).view(np.uint8).data)
+
     def blocks(self, box: Box) -> Iterator[Box]:
         order = self._order()
-        limit = _REMOTE_BLOCK_BYTES if self.is_remote else BLOCK_BYTES
+        limit = REQUEST_BYTES if self.is_remote else BLOCK_BYTES
         tile = fit(tuple(box.shape[dim] for dim in order), self.itemsize, limit)
         return box.tiles(tuple(tile[order.index(dim)] for dim in range(self.ndim)))
 
@@ -117,7 +125,7 @@ def _gather(read_into: ReadExactly, position: int, strides: Shape, out: Bits, is
     has_many_short_rows = is_remote and row_bytes < _SHORT_ROW_BYTES and len(out) > _FEW_ROWS
     if step - row_bytes > (_REMOTE_GAP_BYTES if has_many_short_rows else _GAP_BYTES):
         rows = 1
-    elif span * itemsize > (_REMOTE_BLOCK_BYTES if is_remote else _SCRATCH_BYTES):
+    elif span * itemsize > (REQUEST_BYTES if is_remote else _SCRATCH_BYTES):
         rows = len(out) // 2
     else:
         scratch = np.empty(span, out.dtype)

@@ -24,6 +24,7 @@ from treeckpt.errors import (
 from treeckpt.formats.findings import Findings
 from treeckpt.options import MiB
 from treeckpt.storage import AccessDeniedError, FileStatus, MissingFileError, Storage, StorageError
+from treeckpt.storage.base import has_suffix, scatter
 from treeckpt.store.reader import ChunkCache
 from treeckpt.tree.bits import digest
 from treeckpt.tree.notes import Notes
@@ -107,7 +108,8 @@ class Reading:
         if self.storage.is_local:
             return self.storage.at(folder).list(deep=deep) if self.kind(folder) == "folder" else []
         if (folder, deep) not in self.findings.listings:
-            known = self.findings.status(folder)
+            # A request is saved where a name with a suffix turns out to be a file, as it usually does.
+            known = self.status(folder) if has_suffix(folder) else self.findings.status(folder)
             is_no_folder = known is not None and known.kind != "folder"
             self.findings.listings[folder, deep] = [] if is_no_folder else self.storage.at(folder).list(deep=deep)
         return self.findings.listings[folder, deep]
@@ -225,6 +227,15 @@ class OpenedFile:
             self._findings.keep(key, data)
         return data
 
+    def read_scattered(self, buffers: Sequence[memoryview], start: int) -> None:
+        """Fill buffers with the bytes that follow one another from `start` on."""
+        count = sum(map(len, buffers))
+        self.require_range(start, count)
+        if count < _PAGE_BYTES:
+            return scatter(self.read(start, count), buffers)
+        if not self._storage.read_scattered("", buffers, start, self.version):
+            raise changed(self.path)
+
     def _from_pages(self, start: int, count: int) -> bytes:
         data = b""
         while len(data) < count:
@@ -265,6 +276,11 @@ class Extent:
     def start(self) -> int:
         """Where the content begins."""
         return self.position
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `start` is known without a read, and the file is stored as it is."""
+        return type(self) is Extent and type(self.file) is OpenedFile
 
     def read(self) -> bytes:
         data = self.file.read(self.start, self.size)

@@ -138,18 +138,24 @@ class HubStorage(WebStorage):
         names = [name.removeprefix(prefix) for name in self.pinned().names if name.startswith(prefix)]
         return sorted(names if deep else {name.partition("/")[0] for name in names})
 
-    def _read_into(self, key: str, out: memoryview, start: int, version: Hashable) -> int:
+    def _read_into(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> int:
         if not self.exists(key):
             raise MissingFileError(f"{shown(self.name(key))} is missing.")
         cached = self._cached(self._in_repository(self.name(key)))
         if cached is None:
-            return self._file(key).read_into(out, start, version.served if isinstance(version, _HubVersion) else None)
+            served = version.served if isinstance(version, _HubVersion) else None
+            return self._file(key).read_into(buffers, start, served)
         status = cached.stat("")
         if status is None or version not in (None, _HubVersion(self.pinned().hash, status.size, None)):
             raise MissingFileError(f"{shown(self.name(key))} has changed in Hugging Face's cache.")
-        out = out[: max(status.size - start, 0)]
+        position = start
         with cached.opened("", status.version) as read_into:
-            return len(out) if read_into(out, start) else 0
+            for buffer in buffers:
+                part = buffer[: max(status.size - position, 0)]
+                if not read_into(part, position):
+                    break
+                position += len(part)
+        return position - start
 
     def _file(self, key: str) -> WebFile:
         if _library().is_offline_mode():

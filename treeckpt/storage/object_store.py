@@ -109,25 +109,30 @@ class ObjectStorage(Storage):
     def read(self, key: str, start: int = 0, stop: int | None = None, version: Hashable = None) -> bytes | None:
         if _tag_of(version) and stop is not None:
             out = memoryview(bytearray(stop - start))
-            with self._directly(key) as file:
-                try:
-                    if file is not None:
-                        return out[: file.read_into(out, start, version)].tobytes()
-                except MissingFileError:
-                    return None
+            try:
+                if (count := self._read_directly(key, [out], start, version)) is not None:
+                    return out[:count].tobytes()
+            except MissingFileError:
+                return None
         return self._read_by_tensorstore(key, start, stop, version)
 
     @contextlib.contextmanager
     def opened(self, key: str, version: Hashable = None) -> Iterator[ReadInto]:
         def read_into(out: memoryview, start: int) -> bool:
-            if _tag_of(version):
-                with self._directly(key) as file:
-                    if file is not None:
-                        return file.read_into(out, start, version) == len(out)
-            return by_copying(out, start)
+            count = self._read_directly(key, [out], start, version)
+            return by_copying(out, start) if count is None else count == len(out)
 
         with super().opened(key, version) as by_copying:
             yield read_into
+
+    def read_scattered(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> bool:
+        try:
+            count = self._read_directly(key, buffers, start, version)
+        except MissingFileError:
+            return False
+        if count is None:
+            return super().read_scattered(key, buffers, start, version)
+        return count == sum(map(len, buffers))
 
     def upload(self, key: str, *, replace: bool) -> Upload:
         """Begin an object that may be larger than memory. Only with `replace` can it take the place of another."""
@@ -159,6 +164,14 @@ class ObjectStorage(Storage):
 
         if self._bucket.gcs is None:
             abort_uploads(self._s3_for_uploads(), self._prefix, is_ours, self.deadline)
+
+    def _read_directly(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> int | None:
+        """The count of bytes that were read at a signed URL, or `None` if TensorStore must read them."""
+        if _tag_of(version):
+            with self._directly(key) as file:
+                if file is not None:
+                    return file.read_into(buffers, start, version)
+        return None
 
     def _read_by_tensorstore(self, key: str, start: int, stop: int | None, version: Hashable) -> bytes | None:
         try:

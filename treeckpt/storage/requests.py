@@ -7,8 +7,9 @@ import contextlib
 import functools
 import http.client
 import os
+import ssl
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import unquote_to_bytes, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -105,6 +106,23 @@ def request(
     raise RequestError(f"the server redirects more than {_MOST_REDIRECTS} times")
 
 
+def receive(reply: Reply, buffers: Iterable[memoryview]) -> int:
+    """Fill buffers from a reply's body, and return how many bytes arrived before it ended or broke off.
+
+    This reads from the standard library's response, since urllib3's own `readinto` copies every byte once more.
+    """
+    done = 0
+    with contextlib.suppress(http.client.HTTPException, ConnectionError, ssl.SSLError):
+        for buffer in buffers:
+            while buffer:
+                if not (count := reply._fp.readinto(buffer)):
+                    return done
+                done, buffer = done + count, buffer[count:]
+        if reply.isclosed():  # All of the body has been read, so the connection can serve another request.
+            reply.release_conn()
+    return done
+
+
 def headers_for(target: str, source: str, headers: Mapping[str, str]) -> Mapping[str, str]:
     """The headers for the URL that another one redirects to. Credentials go only to the server that they are for."""
     old, new = urlsplit(source), urlsplit(target)
@@ -139,7 +157,7 @@ def _sent(method: str, url: str, headers: Mapping[str, str], seconds: float, bod
         )
     try:
         yield reply
-        if reply.length_remaining is not None and reply.length_remaining <= _DRAINED_BYTES:
+        if not reply.isclosed() and reply.length_remaining is not None and reply.length_remaining <= _DRAINED_BYTES:
             reply.drain_conn()  # The connection can then serve another request.
     finally:
         reply.close()

@@ -88,7 +88,7 @@ class WebStorage(Storage):
             stop, version = status.size, status.version
         out = memoryview(bytearray(max(stop - start, 0)))
         try:
-            return out[: self._read_into(key, out, start, version)].tobytes()
+            return out[: self._read_into(key, [out], start, version)].tobytes()
         except MissingFileError:
             return None
 
@@ -105,10 +105,16 @@ class WebStorage(Storage):
 
     @contextlib.contextmanager
     def opened(self, key: str, version: Hashable = None) -> Iterator[ReadInto]:
-        yield lambda out, start: self._read_into(key, out, start, version) == len(out)
+        yield lambda out, start: self._read_into(key, [out], start, version) == len(out)
 
-    def _read_into(self, key: str, out: memoryview, start: int, version: Hashable) -> int:
-        return self._file(key).read_into(out, start, version)
+    def read_scattered(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> bool:
+        try:
+            return self._read_into(key, buffers, start, version) == sum(map(len, buffers))
+        except MissingFileError:
+            return False
+
+    def _read_into(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> int:
+        return self._file(key).read_into(buffers, start, version)
 
     def _file(self, key: str) -> WebFile:
         name = self.name(key)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -17,9 +18,9 @@ from urllib3.exceptions import ProtocolError
 
 from treeckpt.errors import shown
 from treeckpt.options import MiB
-from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError
+from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError, scatter
 from treeckpt.storage.local import accessing
-from treeckpt.storage.requests import TRIES, PassingError, Reply, RequestError, answered, headers_for, request, retrying
+from treeckpt.storage.requests import TRIES, PassingError, Reply, RequestError, answered, headers_for, receive, request, retrying
 
 T = TypeVar("T")
 
@@ -77,24 +78,28 @@ class WebFile:
             return None
         return FileStatus("file", version.size, version) if version else FileStatus("folder")
 
-    def read_into(self, out: memoryview, start: int, version: Hashable = None) -> int:
-        """Fill `out` as far as the file reaches, and return the count. Another `version` is a `MissingFileError`."""
-        head, self._head = self._head, None
-        if head and head[0] == version and start + len(out) <= len(head[1]):
-            out[:] = head[1][start : start + len(out)]
-            return len(out)
+    def read_into(self, buffers: Sequence[memoryview], start: int, version: Hashable = None) -> int:
+        """Fill the buffers in turn, as far as the file reaches, and return the count of bytes.
+
+        If the file is absent or in another `version`, this raises `MissingFileError`.
+        """
+        head, self._head, wanted = self._head, None, sum(map(len, buffers))
+        if head and head[0] == version and start + wanted <= len(head[1]):
+            scatter(head[1][start : start + wanted], buffers)
+            return wanted
         done = 0
         with contextlib.suppress(_RangeIgnoredError):
             while self._copy is None:
-                count, found = self._retrying(partial(self._read_some, out[done:], start + done, version))
+                rest = _between(buffers, done, wanted)
+                count, found = self._retrying(partial(self._read_some, rest, start + done, version))
                 done, version = done + count, found
-                if done == len(out) or not count or start + done >= found.size:
+                if done == wanted or not count or start + done >= found.size:
                     return done
         found, path = self._downloaded()
         self._require(found, version)
         with accessing("read the temporary copy of", self._name), open(path, "rb") as file:
             file.seek(start)
-            return file.readinto(out)
+            return sum(map(file.readinto, buffers))
 
     def _probe(self) -> WebVersion | None:
         """The version of the file, or `None` for a web page."""
@@ -105,15 +110,16 @@ class WebFile:
                 return None
             body = self._body(reply, 0)
             head = bytearray(min(body.stop, _HEAD_BYTES))
-            del head[_receive(reply, memoryview(head)) :]
+            del head[receive(reply, [memoryview(head)]) :]
         if is_html and re.match(rb"(\xef\xbb\xbf)?\s*<[!?a-zA-Z]", head):
             return None
         self._head = body.version, bytes(head)
         return body.version
 
-    def _read_some(self, out: memoryview, start: int, version: Hashable) -> tuple[int, WebVersion]:
+    def _read_some(self, buffers: list[memoryview], start: int, version: Hashable) -> tuple[int, WebVersion]:
         """Read what one reply gives, which is nothing only at the end of the file."""
-        with self._get(start, start + max(len(out), 1)) as reply:
+        stop = start + sum(map(len, buffers))
+        with self._get(start, max(stop, start + 1)) as reply:
             body = self._body(reply, start)
             if reply.status != 416:
                 self._require(body.version, version)
@@ -123,9 +129,9 @@ class WebFile:
                 return 0, body.version
             if start - body.start > _SKIPPED_BYTES:
                 raise _RangeIgnoredError
-            skipped, wanted = memoryview(bytearray(start - body.start)), out[: body.stop - start]
-            count = _receive(reply, wanted) if _receive(reply, skipped) == len(skipped) else 0
-            if count < len(wanted) and reply.status == 200:  # Another try would be cut at the same place.
+            skipped, wanted = memoryview(bytearray(start - body.start)), min(stop, body.stop) - start
+            count = max(receive(reply, [skipped, *_between(buffers, 0, wanted)]) - len(skipped), 0)
+            if count < wanted and reply.status == 200:  # Another try would be cut at the same place.
                 raise _RangeIgnoredError
             if wanted and not count:
                 raise PassingError("the server cut its reply short, time after time")
@@ -212,13 +218,11 @@ def _version(reply: Reply, size: int) -> WebVersion:
     return WebVersion(size, reply.headers.get("ETag") or reply.headers.get("Last-Modified"))
 
 
-def _receive(reply: Reply, out: memoryview) -> int:
-    """Fill `out` from a reply's body, and return how many bytes arrived before it ended or broke off."""
-    done = 0
-    with contextlib.suppress(ProtocolError):
-        while done < len(out) and (count := reply.readinto(out[done : done + _STEP_BYTES])):
-            done += count
-    return done
+def _between(buffers: Sequence[memoryview], start: int, stop: int) -> list[memoryview]:
+    """The parts of consecutive buffers from one of their bytes up to another."""
+    offsets = itertools.accumulate(map(len, buffers), initial=0)
+    parts = (buffer[max(start - at, 0) : max(stop - at, 0)] for buffer, at in zip(buffers, offsets, strict=False))
+    return list(filter(None, parts))
 
 
 def _remove(path: str, owner: int) -> None:

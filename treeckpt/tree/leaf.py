@@ -33,7 +33,7 @@ from treeckpt.tree.bits import (
 )
 from treeckpt.tree.buffers import buffers_not_counted
 from treeckpt.tree.paths import entries, is_empty
-from treeckpt.workers import Task, run_tasks
+from treeckpt.workers import RemoteRange, Task, run_tasks
 
 if TYPE_CHECKING:
     import torch
@@ -142,6 +142,10 @@ class LazyArray:
     def storages(self) -> set[Hashable]:
         """The memory of live tensors that `fill` reads."""
         return {storage for array in self.inputs for storage in array.storages()} if self.inputs else set()
+
+    def remote_range(self, box: Box, out: Bits) -> RemoteRange | None:
+        """What `fill` does, if that is no more than to read one range of a remote file into `out`."""
+        return None
 
     def waits_for_server(self) -> bool:
         """Whether it or one of its inputs is remote. Its small reads must then overlap, and not share a thread."""
@@ -462,10 +466,14 @@ def ties_among(arrays: Mapping[Key, LazyArray]) -> dict[Key, Key]:
 def fill_tasks(array: LazyArray, box: Box, out: Bits) -> list[Task]:
     """The tasks that fill `out` with a box of any size."""
     waits = array.waits_for_server()
+
+    def task(block: Box, part: Bits) -> Task:
+        found = array.remote_range(block, part) if waits else None
+        return Task(part.nbytes, partial(array.fill, block, part), waits, found)
+
     if 0 < out.nbytes <= SMALL_BYTES:
-        return [Task(out.nbytes, partial(array.fill, box, out), waits)]
-    parts = ((block, out[block.within(box).slices]) for block in array.blocks(box))
-    return [Task(part.nbytes, partial(array.fill, block, part), waits) for block, part in parts]
+        return [task(box, out)]
+    return [task(block, out[block.within(box).slices]) for block in array.blocks(box)]
 
 
 def checksum(array: LazyArray, box: Box) -> str:
