@@ -19,6 +19,7 @@ from tests.formats.test_cases import DATA
 from tests.helpers import assert_same, counting
 from tests.launch import in_forked_child
 from tests.remote.servers import Reply, WebServer, file_reply
+from treeckpt import workers
 
 TREE = {"a": counting(512, 256), "b": counting(300, 200, start=7), "c": counting(3)}
 
@@ -42,11 +43,24 @@ def test_two_rows_move_little_more_than_their_bytes(web, url):
 
 
 def test_small_arrays_are_asked_for_together(web):
-    tree = {str(number): counting(2000, start=number) for number in range(16)}
+    tree = {f"{number:02}": counting(2000, start=number) for number in range(32)}
     save_file(tree, web.folder / "w.safetensors")
     checkpoint, all_in_flight = treeckpt.open(f"{web.url}/w.safetensors"), threading.Barrier(16, timeout=60)
-    web.fault = lambda request, reply: all_in_flight.wait() and None
+    web.seen.clear()
     assert_same(treeckpt.restore(dict(tree), checkpoint), tree)
+    assert [request.sent for request in web.seen] == [32 * 8000]
+    web.fault = lambda request, reply: all_in_flight.wait() and None
+    apart = dict(list(tree.items())[::2])
+    assert_same(treeckpt.restore(dict(apart), checkpoint, allow_extra=True), apart)
+    assert web.sent == 48 * 8000
+
+
+def test_neighbours_share_requests_of_a_bounded_size(web, url, monkeypatch):
+    monkeypatch.setattr(workers, "REQUEST_BYTES", 100_001)
+    checkpoint = treeckpt.open(url)
+    web.seen.clear()
+    assert_same(treeckpt.restore(dict(TREE), checkpoint), TREE)
+    assert sorted(request.sent for request in web.seen) == [764_300 - 7 * 100_001] + [100_001] * 7
 
 
 def test_a_server_that_ignores_ranges_sends_the_file_once(web, url, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ def open(path: PathLike, *, format: str | None = None, options: Options | None =
     """Open a checkpoint without reading its arrays. This never communicates with other ranks.
 
     Args:
-        path: A native checkpoint's folder or URL, or the local file, folder or pattern of another tool's.
+        path: A checkpoint's folder, file or pattern, as a local path or at `s3://`, `gs://`, `http(s)://` or `hf://`.
         format: `"treeckpt"`, `"deepspeed"`, `"dcp"`, `"tutel"`, `"safetensors"`, `"torch"` or a registered name. By
             default it is the first of these that the path holds.
 

@@ -210,7 +210,9 @@ def block_tasks(arrays: Sequence[LazyArray], visit: Callable[[Slabs], None]) -> 
     if not lead.nbytes:
         return
     for block in lead.blocks(Box.whole(lead.shape)):
-        yield Task(block.size * sum(array.itemsize for array in arrays), partial(lambda box: visit(slabs(box)), block))
+        nbytes = block.size * sum(array.itemsize for array in arrays)
+        waits = any(array.waits_for_server() for array in arrays)
+        yield Task(nbytes, partial(lambda box: visit(slabs(box)), block), waits)
 
 
 def per_element(dtype: str) -> int:
