@@ -33,6 +33,7 @@ from treeckpt.formats.files import Reading as Reading
 from treeckpt.formats.files import parsing
 from treeckpt.formats.registered import CheckpointFiles
 from treeckpt.storage import AccessDeniedError, PathLike, Storage
+from treeckpt.store.commit import UnexplainedAbsenceError, manifest_at
 from treeckpt.store.manifest import MANIFEST
 from treeckpt.tree.checkpoint import Checkpoint, LeftOut, Report
 from treeckpt.workers import Task, run_tasks, uncollected
@@ -138,6 +139,9 @@ def read(
     zero.refuse_lost_tag(reading, path)
     if not storage.can_list and reading.kind(path) != "file":
         _refuse_hidden(storage)
+    if isinstance(absent, UnexplainedAbsenceError):
+        explained = manifest_at(storage, "treeckpt")
+        absent = explained if isinstance(explained, CheckpointNotFoundError) else CheckpointNotFoundError(str(absent))
     exists, files = reading.kind(path), weights.files_in(reading, path)
     hint = f" Name the file that you mean: {listed(files)}." if files else ""
     if exists != "file":

@@ -24,7 +24,7 @@ from treeckpt.errors import (
 from treeckpt.formats.findings import Findings
 from treeckpt.options import MiB
 from treeckpt.storage import AccessDeniedError, FileStatus, MissingFileError, Storage, StorageError
-from treeckpt.storage.base import has_suffix, scatter
+from treeckpt.storage.remote import RemoteStorage, has_suffix, scatter
 from treeckpt.store.reader import ChunkCache
 from treeckpt.tree.bits import digest
 from treeckpt.tree.notes import Notes
@@ -231,7 +231,7 @@ class OpenedFile:
         """Fill buffers with the bytes that follow one another from `start` on."""
         count = sum(map(len, buffers))
         self.require_range(start, count)
-        if count < _PAGE_BYTES:
+        if count < _PAGE_BYTES or not isinstance(self._storage, RemoteStorage):
             return scatter(self.read(start, count), buffers)
         if not self._storage.read_scattered("", buffers, start, self.version):
             raise changed(self.path)

@@ -22,12 +22,12 @@ from treeckpt.storage.base import (
     FileStatus,
     MissingFileError,
     ReadInto,
-    Storage,
     StorageError,
     claim_tensorstore,
     wait,
 )
 from treeckpt.storage.gcs import GcsClient
+from treeckpt.storage.remote import RemoteStorage
 from treeckpt.storage.uploads import Upload
 from treeckpt.storage.urls import without_credentials
 
@@ -43,10 +43,8 @@ _PATIENT = {"max_retries": 20, "initial_delay": "250ms", "max_delay": "8s"}
 _IMPATIENT = {"max_retries": 4, "initial_delay": "100ms", "max_delay": "1s"}
 
 
-class ObjectStorage(Storage):
+class ObjectStorage(RemoteStorage):
     """The objects below a prefix. A folder is a prefix that some object has."""
-
-    deadline: float
 
     def __init__(self, path: str, options: Options) -> None:
         scheme, _, rest = path.partition("://")

@@ -16,21 +16,20 @@ from treeckpt.storage.base import (
     FileStatus,
     MissingFileError,
     ReadInto,
-    Storage,
     StorageError,
     too_large,
 )
+from treeckpt.storage.remote import RemoteStorage
 from treeckpt.storage.requests import basic_authorization
 from treeckpt.storage.urls import without_credentials
 from treeckpt.storage.web_file import WebFile
 
 
-class WebStorage(Storage):
+class WebStorage(RemoteStorage):
     """The files at and below a URL. Its credentials go with the request for each of them, and are not in `path`."""
 
     can_list = False
     has_kvstore = False
-    deadline: float
 
     def __init__(self, path: str, options: Options) -> None:
         if not _is_well_formed(path):

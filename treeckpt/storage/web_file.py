@@ -14,13 +14,22 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from urllib3.exceptions import ProtocolError
-
 from treeckpt.errors import shown
 from treeckpt.options import MiB
-from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError, scatter
+from treeckpt.storage.base import AccessDeniedError, FileStatus, MissingFileError
 from treeckpt.storage.local import accessing
-from treeckpt.storage.requests import TRIES, PassingError, Reply, RequestError, answered, headers_for, receive, request, retrying
+from treeckpt.storage.remote import scatter
+from treeckpt.storage.requests import (
+    TRIES,
+    PassingError,
+    Reply,
+    RequestError,
+    answered,
+    headers_for,
+    receive,
+    request,
+    retrying,
+)
 
 T = TypeVar("T")
 

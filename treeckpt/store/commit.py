@@ -24,7 +24,6 @@ from treeckpt.tree.bits import digest
 from treeckpt.workers import Task, polls, run_tasks
 
 _OUR_MANIFEST = re.compile(rf"{re.escape(MANIFEST)}((_[0-9a-f]+)?\.__lock)?")  # TensorStore writes it as a lock file.
-_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 _LAG_SECONDS = 65.0  # By default, an NFS client believes for up to a minute that a name is absent.
 
 
@@ -42,9 +41,7 @@ class Attempt:
 
 def read_manifest(storage: Storage) -> bytes:
     """The bytes of the manifest, or an error that says what is at the path instead."""
-    # Some web servers send a file for any path below its own, and deny a request for a file that is absent.
-    may_be_there = storage.can_list or (not storage.exists("") and storage.exists(MANIFEST))
-    data = storage.read_whole(MANIFEST, MAX_BYTES) if may_be_there else None
+    data = _manifest_if_any(storage)
     if data is not None:
         return data
     if not storage.can_list:
@@ -55,9 +52,8 @@ def read_manifest(storage: Storage) -> bytes:
             f"{path} holds an unfinished save: there is data, but no {MANIFEST}. The save is still running, "
             "or it stopped before its commit. Use an earlier checkpoint."
         )
-    # A lookup takes a request, and another tool's checkpoint also comes this way, so names of files get none.
-    folders = children[-1000:] if storage.is_local else [name for name in children if not _SUFFIX.search(name)][-10:]
-    for child in reversed(folders):
+    most_lookups = 1000 if storage.is_local else 10
+    for child in reversed(children[-most_lookups:]):
         with contextlib.suppress(StorageError):  # Someone else's folder, say. This is only for a hint.
             if storage.exists(f"{child}/{MANIFEST}"):
                 raise CheckpointNotFoundError(
@@ -66,6 +62,16 @@ def read_manifest(storage: Storage) -> bytes:
     if children or (storage.is_local and storage.stat("")):
         raise CheckpointNotFoundError(f"{path} is not a checkpoint: it is not a folder with a {MANIFEST}.")
     raise CheckpointNotFoundError(f"There is no checkpoint at {path}: the path does not exist.")
+
+
+def _manifest_if_any(storage: Storage) -> bytes | None:
+    # Some web servers send a file for any path below its own, and deny a request for a file that is absent.
+    may_be_there = storage.can_list or (not storage.exists("") and storage.exists(MANIFEST))
+    return storage.read_whole(MANIFEST, MAX_BYTES) if may_be_there else None
+
+
+class UnexplainedAbsenceError(CheckpointNotFoundError):
+    """A remote path has no manifest. Asking what is there takes requests, so it waits until no format fits."""
 
 
 def lists_manifest(storage: Storage, children: Iterable[str]) -> bool:
@@ -301,6 +307,9 @@ def manifest_at(storage: Storage, format: str | None = None) -> bytes | Checkpoi
     if format not in (None, "treeckpt"):
         return None
     try:
+        if format is None and not storage.is_local:
+            data = _manifest_if_any(storage)
+            return UnexplainedAbsenceError(f"There is no checkpoint at {storage.path}.") if data is None else data
         return read_manifest(storage)
     except CheckpointNotFoundError as error:
         return error
