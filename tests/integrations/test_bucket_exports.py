@@ -152,6 +152,29 @@ def test_passing_faults_are_retried_and_a_killed_export_is_cleared(bucket):
     assert [upload["Key"] for upload in unfinished(bucket)] == ["out/someone-elses"]
 
 
+def test_a_refused_index_takes_its_shards_back(bucket):
+    bucket.server.fault = lambda request, serve: (
+        request.method == "PUT" and request.path.endswith(".json") and refusal(403, "AccessDenied")
+    )
+    with pytest.raises(OSError, match=r"index\.json"):
+        export(bucket, NEW, "shards")
+    assert not bucket.objects()
+
+
+def test_a_model_goes_to_a_bucket_with_its_config_and_loads_from_there(bucket):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    from treeckpt.integrations import huggingface
+
+    for width in (8, 16):
+        config = GPT2Config(n_layer=1, n_head=2, n_embd=width, vocab_size=32, n_positions=8)
+        model = GPT2LMHeadModel(config)
+        huggingface.export(model, f"{bucket.url}/hf", max_shard_bytes=2000, overwrite=True)
+        assert json.loads(content(bucket, "hf/config.json"))["n_embd"] == width
+        loaded = huggingface.load(GPT2LMHeadModel(config), f"{bucket.url}/hf")
+        assert_same(loaded.state_dict(), model.state_dict())
+
+
 def test_wrong_targets_are_refused(bucket):
     treeckpt.save(OLD, f"{bucket.url}/native")
     export(bucket, OLD, "one file")

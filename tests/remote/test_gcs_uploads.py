@@ -34,6 +34,8 @@ class Bucket:
             return Response(json.dumps({"done": is_done, "rewriteToken": "more"}))
         if request.method == "GET":
             return Response(json.dumps({"size": str(len(self.objects[request.path.partition("/o/")[2]]))}))
+        if request.args.get("uploadType") == "media":
+            return self.create(request.args, data)
         if request.method == "POST":
             session = f"/session/{random.random()}"
             self.sessions[session] = request.args, bytearray()
@@ -51,9 +53,12 @@ class Bucket:
             return Response(status=status)
         if total != str(len(received)):
             return Response(status=308, headers={"Range": f"bytes=0-{len(received) - 1}"} if received else {})
+        return self.create(settings, received)
+
+    def create(self, settings, data):
         if "ifGenerationMatch" in settings and settings["name"] in self.objects:
             return Response(status=412)
-        self.objects[settings["name"]] = bytes(received)
+        self.objects[settings["name"]] = bytes(data)
         return Response("{}")
 
 
@@ -90,10 +95,11 @@ def test_an_object_shows_whole_once_it_is_completed(bucket, size, status):
     assert GcsClient("bucket").size("a/b c", 60) == size
 
 
-def test_only_one_of_two_uploads_wins_unless_it_may_replace(bucket):
-    first, second = sent(b"first"), sent(b"second")
-    assert (first.complete(), second.complete(), bucket.objects) == (True, False, {"a/b c": b"first"})
-    assert sent(b"third", replace=True).complete() and bucket.objects == {"a/b c": b"third"}
+@pytest.mark.parametrize("size", [1, 3 * STEP])
+def test_only_one_of_two_uploads_wins_unless_it_may_replace(bucket, size):
+    first, second = sent(b"1" * size), sent(b"2" * size)
+    assert (first.complete(), second.complete(), bucket.objects) == (True, False, {"a/b c": b"1" * size})
+    assert sent(b"3" * size, replace=True).complete() and bucket.objects == {"a/b c": b"3" * size}
 
 
 def test_an_aborted_upload_leaves_nothing_and_a_refusal_is_explained(bucket):

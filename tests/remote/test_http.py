@@ -270,7 +270,7 @@ def test_credentials_are_never_shown(web, url, tmp_path, caplog):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         fails(treeckpt.open, signed("a", f"127.0.0.1:{closed.getsockname()[1]}"))
-    malformed = [f"http://a:SECRET{mark}SECRET@{web.host}/a" for mark in "/?#"]
+    malformed = [f"{scheme}://a:SECRET{mark}SECRET@{web.host}/a" for mark in "/?#" for scheme in ("http", "ftp")]
     others = [signed("a").replace("http", scheme) for scheme in ("ftp", "hf", "s3")]
     for path in (signed("none"), signed("cut.safetensors"), signed("a\0"), Path(signed("a")), *malformed, *others):
         fails(treeckpt.open, path)

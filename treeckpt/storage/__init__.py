@@ -63,5 +63,5 @@ def storage_at(path: PathLike, options: Options) -> Storage:
     if url is None or url[2] == "/":
         return LocalStorage(text, options)
     if not is_ours:
-        raise CheckpointError(f"{shown(name)} is a URL, and only s3://, gs://, http(s):// and hf:// are supported.")
+        raise CheckpointError(f"{shown(name)} is a URL, and treeckpt reads only http(s)://, hf://, s3:// and gs://.")
     return _BY_SCHEME[url[1].lower()](text.lstrip(), options)

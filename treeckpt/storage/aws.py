@@ -16,6 +16,7 @@ from typing import Any
 
 _STANDARD_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 _LIST_TRIES = 5
+_PASSING_CODES = ("RequestTimeout", "SlowDown", "TooManyRequests")
 
 
 class S3Configuration:
@@ -84,16 +85,23 @@ class S3Configuration:
 
     def call(self, operation: str, seconds: float, tries: int, **arguments: Any) -> Any:
         """Send one of botocore's requests. Its own retries would also repeat a request that has used up its time."""
-        from botocore.exceptions import ClientError, ConnectionClosedError
+        from botocore.exceptions import ClientError, ConnectionClosedError, EndpointConnectionError
 
         send = functools.partial(getattr(self._client(seconds), operation), **self._with_bucket(arguments))
+        # An upload follows a listing, which has shown that the endpoint is right.
+        passing = (
+            (ConnectionClosedError, EndpointConnectionError) if "UploadId" in arguments else (ConnectionClosedError,)
+        )
         give_up = time.monotonic() + seconds
         for tried in range(tries - 1):
             try:
-                with contextlib.suppress(ConnectionClosedError):
+                with contextlib.suppress(*passing):
                     return send()
             except ClientError as error:
-                if error.response["ResponseMetadata"]["HTTPStatusCode"] < 500:
+                if (
+                    error.response["ResponseMetadata"]["HTTPStatusCode"] < 500
+                    and error.response["Error"].get("Code") not in _PASSING_CODES
+                ):
                     raise
             if time.monotonic() + (pause := min(0.1 * 2**tried, 8)) > give_up:
                 break

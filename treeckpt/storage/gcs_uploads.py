@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from treeckpt.errors import shown
+from treeckpt.storage.base import StorageError
 from treeckpt.storage.gcs import GcsClient
 from treeckpt.storage.requests import PassingError, RequestError, answered, request, retrying
 from treeckpt.storage.uploads import Upload
@@ -32,18 +33,11 @@ class GcsUpload(Upload):
 
     def __init__(self, client: GcsClient, key: str, name: str, seconds: float, *, replace: bool) -> None:
         self._client, self._name, self._seconds = client, name, seconds
+        self._query = {"name": key} | ({} if replace else {"ifGenerationMatch": "0"})
         self._sent, self._tail = 0, b""
-        query = {"uploadType": "resumable", "name": key} | ({} if replace else {"ifGenerationMatch": "0"})
-        url = f"{client.upload_url}?{urlencode(query)}"
-
-        def begin() -> str | None:
-            answer = _ask(client, "POST", url, seconds)
-            if answer.status != _CONDITION_FAILED and "Location" not in answer.headers:
-                raise RequestError("the server did not begin an upload")
-            return answer.headers.get("Location")
-
-        self._session = retrying(f"write {shown(name)}", begin, seconds, _TRIES)
-        """The URL of the upload, or `None` if an object is in its way."""
+        self._session: str | None = None
+        self._is_refused = False
+        """Whether an object is in its way."""
 
     def send(self, parts: list[bytearray], *, is_last: bool) -> None:
         if is_last:
@@ -51,11 +45,18 @@ class GcsUpload(Upload):
             self._tail = bytes(parts[-1][whole_steps:])
             del parts[-1][whole_steps:]
         for part in filter(None, parts):
+            if self._session is None and not self._is_refused:
+                self._session = self._post("resumable", b"").headers.get("Location")
+                if self._session is None and not self._is_refused:
+                    raise StorageError(f"Could not write {shown(self._name)}: the server did not begin an upload.")
             self._put(memoryview(part), "*")
 
     def complete(self) -> bool:
-        self._put(memoryview(self._tail), str(self._sent + len(self._tail)))
-        return self._session is not None
+        if self._session is not None:
+            self._put(memoryview(self._tail), str(self._sent + len(self._tail)))
+        elif not self._is_refused:  # A small object needs only this one request.
+            self._post("media", self._tail)
+        return not self._is_refused
 
     def abort(self) -> None:
         def cancel(session: str) -> None:
@@ -65,21 +66,27 @@ class GcsUpload(Upload):
         if self._session is not None:
             retrying(f"cancel the upload of {shown(self._name)}", partial(cancel, self._session), self._seconds, 2)
 
+    def _post(self, kind: str, body: bytes) -> _GcsAnswer:
+        url = f"{self._client.upload_url}?{urlencode({'uploadType': kind, **self._query})}"
+        ask = partial(_ask, self._client, "POST", url, self._seconds, body=body)
+        answer = retrying(f"write {shown(self._name)}", ask, self._seconds, _TRIES)
+        self._is_refused = answer.status == _CONDITION_FAILED
+        return answer
+
     def _put(self, data: memoryview, total: str) -> None:
         """Send the bytes that follow those sent. `total` is the object's size if they are its last, and else `*`."""
         start, stop, is_sure = self._sent, self._sent + len(data), True
 
         def attempt() -> None:
             nonlocal is_sure
-            while self._session is not None:
+            while self._session is not None and not self._is_refused:
                 # After a failure, an empty request first asks how many bytes have arrived.
                 rest = data[self._sent - start :] if is_sure else data[:0]
                 span = f"{self._sent}-{stop - 1}" if rest else "*"
                 was_sure, is_sure, before = is_sure, False, self._sent
                 range_header = {"Content-Range": f"bytes {span}/{total}"}
                 answer = _ask(self._client, "PUT", self._session, self._seconds, range_header, rest)
-                if answer.status == _CONDITION_FAILED:
-                    self._session = None
+                self._is_refused = answer.status == _CONDITION_FAILED
                 if answer.status != _INCOMPLETE:
                     return
                 self._sent, is_sure = int(answer.headers.get("Range", "=0-").partition("-")[2] or -1) + 1, True

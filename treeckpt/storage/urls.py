@@ -8,19 +8,25 @@ import re
 from collections.abc import Iterator
 
 _URL_IN_TEXT = re.compile(r"https?://[^\s'\"]+", re.IGNORECASE)
+_SERVER = re.compile(r"([^:@]*|\[[^@]*\])(:\d+)?")
 _is_requesting = contextvars.ContextVar("is_requesting", default=False)
 
 
 def without_credentials(url: str) -> str:
-    """A URL as messages show it. It may be malformed, so all that precedes its last `@` counts as a password.
+    """A URL as messages show it, even if its password holds a character that should have been escaped.
 
     >>> without_credentials("https://ada:se/cret@example.org/model.pt?signature=1")
     'https://example.org/model.pt'
+    >>> without_credentials("hf://owner/name@main")
+    'hf://owner/name@main'
     """
     scheme, rest = re.split(r"(?<=:/)(?!/)|(?<=://)", url, maxsplit=1)
-    if "?" in rest.rpartition("@")[0]:  # The `@` may be in the query, or the `?` in the password.
-        return f"{scheme}..."
-    return scheme + re.split(r"[?#]", rest.rpartition("@")[2])[0]
+    server = re.split(r"[/?#]", rest)[0]
+    if "@" in rest and not _SERVER.fullmatch(server):
+        # An `@` after a `?` may be in the query, or the `?` may be in the password.
+        before, _, after = rest.rpartition("@")
+        rest = "..." if "?" in before else after
+    return scheme + re.split(r"[?#]", rest)[0]
 
 
 def path_to_show(path: str | os.PathLike[str]) -> str:

@@ -21,7 +21,6 @@ from treeckpt.storage.base import (
 )
 from treeckpt.storage.remote import RemoteStorage
 from treeckpt.storage.requests import basic_authorization
-from treeckpt.storage.urls import without_credentials
 from treeckpt.storage.web_file import WebFile
 
 
@@ -34,7 +33,7 @@ class WebStorage(RemoteStorage):
     def __init__(self, path: str, options: Options) -> None:
         if not _is_well_formed(path):
             raise CheckpointError(
-                f"{shown(without_credentials(path))} is not of the form https://host/path. In a user or a password, "
+                "The URL is not of the form https://host/path. In a user or a password, "
                 "write / ? # and @ as %2F %3F %23 and %40."
             )
         url = urlsplit(path)

@@ -68,11 +68,7 @@ class BucketExport:
                 folder.write(name, data)
             self._complete(uploads)
         if files.index:
-            index, render = files.index
-            if not self._replace(index, render(keys), generation):
-                with contextlib.suppress(StorageError):
-                    self._delete(list(keys.values()))
-                raise self._lost()
+            self._commit_index(files.index[0], files.index[1](keys), generation, list(keys.values()), old)
         # An entry of the other kind, such as model.safetensors beside a new index, would hide the new export.
         kept = [*keys.values(), *([files.index[0]] if files.index else [])]
         self._delete([name for name in old if name not in kept])
@@ -124,8 +120,22 @@ class BucketExport:
                 done.insert(0, name)
         except BaseException:
             with contextlib.suppress(StorageError):
-                self._delete(done)
+                self._delete(done if uploads else [])
             raise
+
+    def _commit_index(self, index: str, data: bytes, generation: bytes, new: list[str], old: list[str]) -> None:
+        try:
+            has_won = self._replace(index, data, generation)
+        except StorageError:
+            # The write may yet arrive. If it then replaces an older index, the new files must still be there.
+            with contextlib.suppress(StorageError):
+                if not old and self._folder.read(index) is None:
+                    self._delete(new)
+            raise
+        if not has_won:
+            with contextlib.suppress(StorageError):
+                self._delete(new)
+            raise self._lost()
 
     def _replace(self, index: str, data: bytes, generation: bytes) -> bool:
         """A write whose reply was lost is tried again, and then fails because of its own success."""
