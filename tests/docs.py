@@ -23,6 +23,7 @@ RUN_ELSEWHERE = {
     "docs/inspection.md": "tests/inspection/test_examples.py",
     "docs/lightning.md": "tests/integrations/test_lightning.py",
     "docs/long-runs.md": "tests/long_runs/test_docs.py",
+    "docs/remote.md": "tests/integrations/test_remote_sources.py",
     "docs/storage.md": "tests/store/test_docs.py",
     "docs/transforms.md": "tests/transforms/test_docs.py",
 }
