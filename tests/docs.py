@@ -25,6 +25,7 @@ RUN_ELSEWHERE = {
     "docs/long-runs.md": "tests/long_runs/test_docs.py",
     "docs/remote.md": "tests/integrations/test_remote_sources.py",
     "docs/storage.md": "tests/store/test_docs.py",
+    "docs/trainer.md": "tests/integrations/test_trainer.py",
     "docs/transforms.md": "tests/transforms/test_docs.py",
 }
 RECEIPTS = "TREECKPT_TEST_RECEIPTS"

@@ -16,14 +16,14 @@ import treeckpt
 from tests.docs import ROOT, tokens
 from treeckpt import cli, transforms
 from treeckpt.inspection.diff import Change
-from treeckpt.integrations import lightning
+from treeckpt.integrations import huggingface, lightning
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.stats import Stats, TreeStats
 
 PIN = ROOT / "tests/api.txt"
 EXPORTED = {
     prefix + name: getattr(module, name)
-    for prefix, module in (("", treeckpt), ("transforms.", transforms), ("", lightning))
+    for prefix, module in (("", treeckpt), ("transforms.", transforms), ("", lightning), ("huggingface.", huggingface))
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }
@@ -33,7 +33,11 @@ RESULTS = {
     **{"change": Change, "leaf": LazyArray, "stats": Stats, "tree_stats": TreeStats},
 }
 # These have no underscore, because other modules of the package use them.
-PRIVATE = {"Sharded.like"}
+PRIVATE = {"Sharded.like"} | {
+    f"huggingface.{trainer}.{name}"  # These are Trainer's own.
+    for trainer in ("TreeTrainer", "TreeTrainerMixin")
+    for name in ("create_accelerator_and_postprocess", "is_distributed_loading_by_transformers")
+}
 # All the rest of an array is the package's own protocol.
 ARRAY_MEMBERS = {
     "leaf": {"shape", "dtype", "ndim", "nbytes", "zarr_path", "read", "stats", "__array__", "__getitem__", "__len__"}
@@ -128,8 +132,8 @@ def test_the_public_names_and_signatures_are_the_pinned_ones():
 
 
 def test_the_api_page_lists_what_is_public_and_nothing_else():
-    # The page tells of operators, and of the hooks that Lightning calls, in words.
-    in_words = re.compile(rf"\w+\.__|({'|'.join(lightning.__all__)})\.")
+    # The page tells of operators, and of the hooks that Lightning and Trainer call, in words.
+    in_words = re.compile(rf"\w+\.__|({'|'.join(lightning.__all__)}|huggingface\.\w+)\.")
     public = {line.partition("  #")[0] for line in surface() if not in_words.match(line)}
     page = tokens("docs/api.md")
     first_cells = [page[at + 2] for at, token in enumerate(page) if token.type == "tr_open"]

@@ -15,6 +15,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 import treeckpt
+from tests.docs import run_page
 from tests.helpers import assert_same
 from tests.integrations.trainers import (
     IDS,
@@ -161,10 +162,10 @@ def test_training_goes_on_while_a_save_is_written(tmp_path, monkeypatch):
             seen.update(dict.fromkeys(names_in(tmp_path / "tree/checkpoint-4")))
             may_commit.set()
 
-    callback = On(step_end=after_step, save=lambda step: (tmp_path / f"tree/checkpoint-{step}/note.txt").touch())
+    callback = On(step_end=after_step, save=lambda step: (tmp_path / f"tree/checkpoint-{step}/optimizer.pt").touch())
     train(TreeTrainer, llama(0), tmp_path / "tree", extra={"callbacks": [callback]})
-    assert "note.txt" in seen and not seen.keys() & {"treeckpt.json", "trainer_state.json", "model.safetensors"}
-    assert (tmp_path / "tree/checkpoint-4/note.txt").exists()
+    assert "optimizer.pt" in seen and not seen.keys() & {"treeckpt.json", "trainer_state.json", "model.safetensors"}
+    assert (tmp_path / "tree/checkpoint-4/optimizer.pt").exists()
     train(Trainer, llama(0), tmp_path / "stock")
     assert_same(stored_weights(tmp_path / "tree"), stored_weights(tmp_path / "stock"))
 
@@ -385,3 +386,7 @@ def test_the_mixin_serves_other_trainers_and_names_the_overrides_that_it_skips(t
         build(WithAverage, Plain(0), tmp_path)
     with pytest.raises(treeckpt.CheckpointError, match="must come before"):
         type("Backwards", (Trainer, TreeTrainerMixin), {})
+
+
+def test_the_examples_of_the_manual_run(tmp_path):
+    run_page("docs/trainer.md", tmp_path)
