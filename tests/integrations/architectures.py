@@ -101,10 +101,10 @@ def shrunk(settings, depth):
     layers = next((settings[name] for name in sorted(_DEPTHS) if type(settings.get(name)) is int), None)
     result = {}
     for name, value in settings.items():
-        if isinstance(value, dict) and name.endswith(("config", "encoder", "decoder")):
-            value = shrunk(value, depth)
-        elif name == "per_layer_config" and value and depth:
+        if name == "per_layer_config" and value and depth:
             value = {layer: shrunk(own, depth) for layer, own in value.items() if int(layer) < depth}
+        elif isinstance(value, dict) and name.endswith(("config", "encoder", "decoder")):
+            value = shrunk(value, depth)
         elif type(value) is int and name in _SMALL:
             value = min(value, _SMALL[name])
         elif type(value) is int and name.endswith(("token_id", "token_index")):

@@ -120,7 +120,8 @@ def copy_modules(top: nn.Module, replace: Callable[[nn.Module], nn.Module] = lam
             own = vars(made.setdefault(id(module), object.__new__(kind)))
             for name, value in vars(module).items():
                 own[name] = value.copy() if type(value) in (list, set, dict, collections.OrderedDict) else value
-            own["_parameters"] = dict(module._parameters.items())  # DeepSpeed keeps them in a class of its own.
+            # A framework may keep these in a class of its own, as DeepSpeed does.
+            own.update({table: dict(own[table].items()) for table in ("_parameters", "_buffers", "_modules")})
             own.update({name: collections.OrderedDict() for name in hooks})
             own.pop("forward", None)  # Accelerate puts one there that calls the live module.
             for name, child in module._modules.items():
