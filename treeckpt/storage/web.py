@@ -16,26 +16,24 @@ from treeckpt.storage.base import (
     FileStatus,
     MissingFileError,
     ReadInto,
-    Storage,
     StorageError,
     too_large,
 )
+from treeckpt.storage.remote import RemoteStorage
 from treeckpt.storage.requests import basic_authorization
-from treeckpt.storage.urls import without_credentials
 from treeckpt.storage.web_file import WebFile
 
 
-class WebStorage(Storage):
+class WebStorage(RemoteStorage):
     """The files at and below a URL. Its credentials go with the request for each of them, and are not in `path`."""
 
     can_list = False
     has_kvstore = False
-    deadline: float
 
     def __init__(self, path: str, options: Options) -> None:
         if not _is_well_formed(path):
             raise CheckpointError(
-                f"{shown(without_credentials(path))} is not of the form https://host/path. In a user or a password, "
+                "The URL is not of the form https://host/path. In a user or a password, "
                 "write / ? # and @ as %2F %3F %23 and %40."
             )
         url = urlsplit(path)
@@ -88,7 +86,7 @@ class WebStorage(Storage):
             stop, version = status.size, status.version
         out = memoryview(bytearray(max(stop - start, 0)))
         try:
-            return out[: self._read_into(key, out, start, version)].tobytes()
+            return out[: self._read_into(key, [out], start, version)].tobytes()
         except MissingFileError:
             return None
 
@@ -105,10 +103,16 @@ class WebStorage(Storage):
 
     @contextlib.contextmanager
     def opened(self, key: str, version: Hashable = None) -> Iterator[ReadInto]:
-        yield lambda out, start: self._read_into(key, out, start, version) == len(out)
+        yield lambda out, start: self._read_into(key, [out], start, version) == len(out)
 
-    def _read_into(self, key: str, out: memoryview, start: int, version: Hashable) -> int:
-        return self._file(key).read_into(out, start, version)
+    def read_scattered(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> bool:
+        try:
+            return self._read_into(key, buffers, start, version) == sum(map(len, buffers))
+        except MissingFileError:
+            return False
+
+    def _read_into(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> int:
+        return self._file(key).read_into(buffers, start, version)
 
     def _file(self, key: str) -> WebFile:
         name = self.name(key)
