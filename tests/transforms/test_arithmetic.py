@@ -148,6 +148,8 @@ def test_comparisons_and_torch_functions_read():
     assert_same(tensor + 1 > leaf * 2, tensor + 1 > tensor * 2)
     assert_same(tensor == leaf, tensor == tensor)
     assert_same(np.ones(3, np.float32) + leaf, (tensor + 1).numpy())
+    assert_same(leaf == np.arange(3), tensor.numpy() == np.arange(3))
+    assert_same(leaf < np.arange(3), np.arange(3) > leaf)
     total = torch.ones(2, 3)
     total += leaf
     assert_same(total, tensor + 1)

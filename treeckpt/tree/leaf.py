@@ -297,17 +297,15 @@ class LazyArray:
         return self._compared(operator.ge, other)
 
     def _compared(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
-        """Read the array, and compare each element with a number or another array, as a tensor does."""
+        """Read the array, and compare each element with a number or another array, as torch or NumPy does."""
         if not isinstance(other, numbers.Number | np.bool_) and not hasattr(other, "__array__"):
             return NotImplemented
         if isinstance(self, ArraySpec) or isinstance(other, ArraySpec):
             return NotImplemented
-        import torch
-
+        if isinstance(other, np.ndarray):
+            return compare(np.asarray(self), other)
         if isinstance(other, np.generic):
             other = other.item()
-        elif isinstance(other, np.ndarray):
-            other = torch.from_numpy(other.copy())
         elif isinstance(other, LazyArray):
             other = other.read()
         return compare(self.read().to(getattr(other, "device", "cpu")), other)
