@@ -18,8 +18,9 @@ def open(path: PathLike, *, format: str | None = None, options: Options | None =
 
     Args:
         path: A checkpoint's folder, file or pattern, as a local path or at `s3://`, `gs://`, `http(s)://` or `hf://`.
-        format: `"treeckpt"`, `"deepspeed"`, `"dcp"`, `"tutel"`, `"safetensors"`, `"torch"` or a registered name. By
-            default it is the first of these that the path holds.
+        format: `"treeckpt"`, `"deepspeed"`, `"dcp"`, `"tutel"`, `"safetensors"`, `"torch"`, `"trainer"`,
+            `"accelerate"`, `"verl"`, `"megatron"`, `"orbax"`, `"torchscript"`, `"npz"` or a registered name. By default
+            it is found from the files.
 
     >>> import tempfile, torch, treeckpt
     >>> with tempfile.TemporaryDirectory() as path:

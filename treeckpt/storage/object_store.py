@@ -165,7 +165,7 @@ class ObjectStorage(RemoteStorage):
 
     def _read_directly(self, key: str, buffers: Sequence[memoryview], start: int, version: Hashable) -> int | None:
         """The count of bytes that were read at a signed URL, or `None` if TensorStore must read them."""
-        if _tag_of(version):
+        if version is None or _tag_of(version):
             with self._directly(key) as file:
                 if file is not None:
                     return file.read_into(buffers, start, version)

@@ -20,6 +20,7 @@ from treeckpt.layout.box import Box, cover_fault
 from treeckpt.layout.chunks import Layout
 from treeckpt.options import MiB
 from treeckpt.storage import MissingFileError, Storage, StorageError
+from treeckpt.storage.remote import RemoteStorage
 from treeckpt.store.manifest import (
     MANIFEST,
     MAX_BYTES,
@@ -332,6 +333,7 @@ class BlockReader:
     def _read_raw(self, key: str, expected: str, offset: int, size: int, start: int, out: memoryview) -> None:
         """Read the stripes that `out` touches, of a block of `size` bytes at `offset` in its file."""
         stripes = range(start - start % STRIPE, start + len(out), STRIPE)
+        is_to_a_stripes_end = start + len(out) == size or (start + len(out)) % STRIPE == 0
 
         def checked(first: int, last: int) -> memoryview:
             data = self._read_range(key, offset + first, offset + min(last + STRIPE, size))
@@ -342,6 +344,11 @@ class BlockReader:
             for at in stripes:
                 data = self.cache.get((key, offset, at), min(size - at, STRIPE), checked, at, at)
                 _copy(data, at, out, start)
+        elif isinstance(self._storage, RemoteStorage) and start % STRIPE == 0 and is_to_a_stripes_end:
+            with self._explained(key), self._storage.opened(key) as read_into:  # One request, and no copy.
+                if not read_into(out, offset + start):
+                    raise self._damaged(key, "it is too short")
+            self._check(key, expected, start, out)
         elif not self._storage.is_local:  # One request costs less than one for each stripe.
             _copy(checked(stripes[0], stripes[-1]), stripes[0], out, start)
         else:  # Each stripe is checked as it arrives, while it is still in the processor's cache.
