@@ -1,11 +1,10 @@
 """examples/inspect.ipynb runs in a real kernel, with the model that it downloads."""
 
-import nbclient
 import nbformat
-from jupyter_client import AsyncKernelManager
 
 from tests.docs import ROOT
 from tests.inspection.conftest import Parsed
+from tests.notebooks import run_notebook
 
 # This runs before the notebook deletes its folders.
 CHECKS = """
@@ -22,17 +21,9 @@ print(get_ipython().complete(None, 'bad["model.classifier.')[1])
 
 
 def test_the_notebook_finds_the_step_and_the_layer_and_exports_the_average(tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
     notebook = nbformat.read(ROOT / "examples/inspect.ipynb", as_version=4)
     notebook.cells.insert(-1, nbformat.v4.new_code_cell(CHECKS))
-    # A socket's path has a short limit, which one relative to the working directory stays under.
-    monkeypatch.chdir(tmp_path)
-    kernel = AsyncKernelManager(transport="ipc", ip="kernel", connection_file=str(tmp_path / "kernel.json"))
-    nbclient.NotebookClient(notebook, kernel, timeout=480, startup_timeout=240).execute(cleanup_kc=True)
-
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    printed = "".join(output.get("text", "") for output in outputs)
+    outputs, printed = run_notebook(notebook, tmp_path, monkeypatch)
     assert "Step 7 is the first with NaN weights, and its loss was 0." in printed
     assert "The last weight with NaN is model.bert.encoder.layer.3.output.dense.weight." in printed
     assert "wonderful: good" in printed and "terrible: bad" in printed
