@@ -1,4 +1,5 @@
 import torch
+
 import treeckpt
 
 model = torch.nn.Linear(8, 2)
