@@ -16,7 +16,7 @@ def run_on_a_rank(block, folder):
 def test_the_recipes_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     *recipes, collective = blocks("docs/transforms.md")
-    assert len(recipes) == 10
+    assert len(recipes) == 11
     names = {}
     for recipe in recipes:
         recipe.run(names)
