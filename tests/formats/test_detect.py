@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import treeckpt
+from tests.formats.test_cases import DATA
 from tests.formats.writers import write_zero
 from tests.helpers import assert_same, counting
 from tests.launch import launch
@@ -171,3 +173,21 @@ def test_rank_files_without_experts_do_not_hide_the_weights(tmp_path):
         torch.save({"position": rank}, tmp_path / f"loader-{rank}-of-2.pt")
     assert_same(treeckpt.restore(None, tmp_path), {"w": counting(3)})
     assert treeckpt.open(tmp_path, format="tutel").tree == {"position": {0: 0, 1: 1}}
+
+
+@pytest.mark.parametrize("case", ["orbax_ocdbt/ckpt", "verl_fsdp2/ckpt/global_step_3/actor"])
+def test_verify_checks_the_weights_that_a_folder_opens_as_beside_a_fuller_format(tmp_path, case):
+    shutil.copytree(DATA / case, tmp_path, dirs_exist_ok=True)
+    weights, values = tmp_path / "pytorch_model.bin", counting(100)
+    torch.save({"w": values}, weights)
+    assert treeckpt.open(tmp_path).format == "torch" and treeckpt.verify(tmp_path).ok
+    weights.write_bytes(weights.read_bytes().replace(values.numpy().tobytes(), bytes(values.nbytes)))
+    (problem,) = treeckpt.verify(tmp_path).problems
+    assert "pytorch_model.bin" in problem and "CRC" in problem
+
+
+@pytest.mark.parametrize("content", ["notes", '{"author": "Ada"}'])
+def test_a_file_with_the_name_of_orbaxs_is_no_damage_to_the_weights_beside_it(tmp_path, content):
+    save_file({"w": counting(3)}, tmp_path / "model.safetensors")
+    (tmp_path / "_METADATA").write_text(content)
+    assert treeckpt.verify(tmp_path).ok

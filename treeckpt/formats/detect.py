@@ -179,30 +179,46 @@ def audit(
 ) -> Report:
     """Read every byte of another tool's checkpoint, and list what its format shows to be wrong.
 
-    Unless a format is named, a folder that holds more than its tree is checked in the format that gives all of it.
+    Unless a format is named, a folder that holds more than its tree is also checked in the format that gives the rest.
     """
     reading, path = Reading(), storage.absolute(given)
-    problems = reading.problems
+    left_out = _open_for_audit(reading, given, storage, format, absent)
+    readings = [reading]
+    if left_out and format is None and reading.kind(path) != "file":
+        fuller = Reading()
+        with contextlib.suppress(CheckpointError):  # If that format refuses the layout, the tree is checked alone.
+            _open_for_audit(fuller, given, storage, left_out.format, None)
+            has_the_tree = not fuller.problems and fuller.files.keys() >= reading.files.keys()
+            readings = [fuller] if has_the_tree else [reading, fuller]
+    for each in readings:
+        _check_all(each, path)
+    return Report(path, tuple(sorted({problem for each in readings for problem in each.problems})))
+
+
+def _open_for_audit(
+    reading: Reading, given: PathLike, storage: Storage, format: str | None, absent: CheckpointNotFoundError | None
+) -> LeftOut | None:
+    """Open a checkpoint, record the damage that this meets, and say what its tree leaves out."""
+    try:
+        return read(reading, given, storage, format, absent)._left_out
+    except CorruptCheckpointError as error:
+        if not reading.problems:
+            reading.problems.append(str(error))
+        return None
+
+
+def _check_all(reading: Reading, path: str) -> None:
+    """Do what the opening has put off, read every extent, and add the damage to `reading.problems`."""
 
     def attempt(check: Callable[[], object]) -> None:
         try:
             with parsing(path, "a checkpoint"):
                 check()
         except CorruptCheckpointError as error:
-            problems.append(str(error))
+            reading.problems.append(str(error))
 
-    try:
-        left_out = read(reading, given, storage, format, absent)._left_out
-    except CorruptCheckpointError as error:
-        left_out = None
-        if not problems:
-            problems.append(str(error))
-    if left_out and format is None and reading.kind(path) != "file":
-        with contextlib.suppress(CheckpointError):  # If that format refuses the layout, the tree is checked alone.
-            return audit(given, storage, None, left_out.format)
     while checks := reading.checks:  # A check may add others.
         reading.checks = []
         reading.each(attempt, checks)
     tasks = [Task(extent.size, partial(attempt, extent.check), extent.file.is_remote) for extent in reading.extents]
-    run_tasks(tasks, storage.options, label="Verifying")
-    return Report(path, tuple(sorted(set(problems))))
+    run_tasks(tasks, reading.storage.options, label="Verifying")

@@ -72,8 +72,10 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
 
 
 def left_out(reading: Reading, path: str, opened_as: str) -> str | None:
-    """What a folder holds beside a file of weights that was put in it."""
-    return "an Orbax checkpoint" if {_TREE, _STEP} & set(reading.names_in(path)) else None
+    """What a folder holds beside a file of weights that was put in it. Other tools may use the names of its files."""
+    names = reading.names_in(path)
+    is_orbax = _STEP in names or (_TREE in names and "tree_metadata" in _json(reading, f"{path}/{_TREE}"))
+    return "an Orbax checkpoint" if is_orbax else None
 
 
 def _json(reading: Reading, path: str, named_by: str = "") -> Any:
