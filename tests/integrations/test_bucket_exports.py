@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from werkzeug.wrappers import Response
 
 import treeckpt
 from tests.helpers import assert_same, counting
@@ -150,6 +151,69 @@ def test_passing_faults_are_retried_and_a_killed_export_is_cleared(bucket):
     homes = json.loads(content(bucket, "out/model.safetensors.index.json"))["weight_map"]
     assert_same({name: load(content(bucket, f"out/{home}"))[name] for name, home in homes.items()}, NEW)
     assert [upload["Key"] for upload in unfinished(bucket)] == ["out/someone-elses"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("second_answer", [(412, "PreconditionFailed"), (404, "NoSuchUpload")])
+def test_a_lost_reply_to_a_completion_is_not_taken_for_a_lost_race(bucket, kind, second_answer):
+    def lose_reply(request, serve):
+        if request.method == "POST" and (upload := request.args.get("uploadId")):
+            if upload in completed:
+                return refusal(*second_answer)
+            completed.add(upload)
+            serve()
+            return refusal(500, "InternalError")
+
+    completed, bucket.server.fault = set(), lose_reply
+    export(bucket, NEW, kind)
+    assert completed
+    assert_same(treeckpt.restore(dict(NEW), f"{bucket.url}/{KINDS[kind][0]}", allow_extra=True), NEW)
+
+
+def test_a_conflict_that_ends_one_upload_leaves_no_other_behind(bucket):
+    def conflict(request, serve):
+        if request.method == "DELETE" and not gone:
+            gone.append(serve())
+            return refusal(404, "NoSuchUpload")
+        return request.method == "POST" and "uploadId" in request.args and refusal(409, "ConditionalRequestConflict")
+
+    gone, bucket.server.fault = [], conflict
+    with pytest.raises(treeckpt.CheckpointExistsError):
+        export(bucket, NEW, "shards")
+    assert not unfinished(bucket) and not bucket.objects()
+
+
+def test_a_killed_export_is_found_on_a_later_page_of_uploads(bucket):
+    def first_page(request, serve):
+        if request.method == "GET" and "uploads" in request.args and request.args.get("key-marker") != "a":
+            markers = "<NextKeyMarker>a</NextKeyMarker><NextUploadIdMarker>1</NextUploadIdMarker>"
+            return Response(f"<Result><IsTruncated>true</IsTruncated>{markers}</Result>", mimetype="text/xml")
+
+    bucket.client.create_multipart_upload(Bucket=bucket.bucket, Key="w.pt")
+    bucket.server.fault = first_page
+    export(bucket, NEW, "one file")
+    bucket.server.fault = None
+    assert not unfinished(bucket)
+
+
+def test_every_request_of_an_upload_outlasts_a_broken_connection(bucket, monkeypatch):
+    from botocore import exceptions, httpsession
+
+    def send(session, request):
+        if request.method in ("PUT", "POST") and (fault := next(faults, None)):
+            raise fault
+        return original(session, request)
+
+    broken = [
+        exceptions.EndpointConnectionError(endpoint_url=""),
+        exceptions.SSLError(endpoint_url="", error="EOF occurred in violation of protocol"),
+        None,
+    ]
+    faults, original = iter(broken * 3), httpsession.URLLib3Session.send
+    monkeypatch.setattr(httpsession.URLLib3Session, "send", send)
+    export(bucket, NEW, "one file")
+    assert not list(faults)
+    assert_same(torch.load(io.BytesIO(content(bucket, "w.pt")), weights_only=True), NEW)
 
 
 def test_a_refused_index_takes_its_shards_back(bucket):

@@ -246,3 +246,14 @@ def test_the_code_in_the_docs_runs(s3):  # noqa: F811
     for block in blocks("docs/remote.md"):
         dataclasses.replace(block, text=block.text.replace("s3://my-bucket", s3.url)).run(names)
     assert_same(names["weights"]["embeddings.word_embeddings.weight"][:2], names["rows"])
+
+
+def test_the_objects_that_mark_folders_are_no_files_of_a_registered_format(moto, monkeypatch):  # noqa: F811
+    def read(files):
+        return {name: files.size(name) for name in files.names()}
+
+    monkeypatch.setattr(detect, "_FORMATS", dict(detect._FORMATS))
+    treeckpt.register_format("sizes", detect=lambda files: True, read=read)
+    for key, data in {"run/": b"", "run/layers/": b"", "run/layers/0": b"abc"}.items():
+        moto.client.put_object(Bucket=moto.bucket, Key=key, Body=data)
+    assert treeckpt.restore(None, f"{moto.url}/run") == {"layers/0": 3}

@@ -1,5 +1,7 @@
 import os
 import socket
+import time
+import types
 
 import pytest
 
@@ -24,6 +26,16 @@ def web(tmp_path, monkeypatch):
     (tmp_path / "served").mkdir()
     with WebServer(tmp_path / "served") as server:
         yield server
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds between the tries of a request, which are recorded and not slept."""
+    from treeckpt.storage import requests
+
+    found = []
+    monkeypatch.setattr(requests, "time", types.SimpleNamespace(sleep=found.append, time=time.time))
+    return found
 
 
 @pytest.fixture

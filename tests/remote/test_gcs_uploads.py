@@ -20,6 +20,7 @@ class Bucket:
 
     def __init__(self):
         self.objects, self.sessions, self.fault = {}, {}, lambda request: None
+        self.finished, self.loses_last_reply = set(), False
 
     def __call__(self, environ, start_response):
         request = Request(environ)
@@ -34,8 +35,6 @@ class Bucket:
             return Response(json.dumps({"done": is_done, "rewriteToken": "more"}))
         if request.method == "GET":
             return Response(json.dumps({"size": str(len(self.objects[request.path.partition("/o/")[2]]))}))
-        if request.args.get("uploadType") == "media":
-            return self.create(request.args, data)
         if request.method == "POST":
             session = f"/session/{random.random()}"
             self.sessions[session] = request.args, bytearray()
@@ -43,6 +42,8 @@ class Bucket:
         if request.method == "DELETE":
             del self.sessions[request.path]
             return Response(status=499)
+        if request.path in self.finished:
+            return Response("{}")
         settings, received = self.sessions[request.path]
         start, total = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)", request.headers["Content-Range"]).groups()
         if (start and int(start) != len(received)) or (total == "*" and len(data) % STEP):
@@ -53,13 +54,11 @@ class Bucket:
             return Response(status=status)
         if total != str(len(received)):
             return Response(status=308, headers={"Range": f"bytes=0-{len(received) - 1}"} if received else {})
-        return self.create(settings, received)
-
-    def create(self, settings, data):
         if "ifGenerationMatch" in settings and settings["name"] in self.objects:
             return Response(status=412)
-        self.objects[settings["name"]] = bytes(data)
-        return Response("{}")
+        self.objects[settings["name"]] = bytes(received)
+        self.finished.add(request.path)
+        return Response(status=503) if self.loses_last_reply else Response("{}")
 
 
 @pytest.fixture
@@ -100,6 +99,12 @@ def test_only_one_of_two_uploads_wins_unless_it_may_replace(bucket, size):
     first, second = sent(b"1" * size), sent(b"2" * size)
     assert (first.complete(), second.complete(), bucket.objects) == (True, False, {"a/b c": b"1" * size})
     assert sent(b"3" * size, replace=True).complete() and bucket.objects == {"a/b c": b"3" * size}
+
+
+@pytest.mark.parametrize("size", [0, 1, 3 * STEP])
+def test_an_upload_whose_last_reply_is_lost_has_not_lost_a_race(bucket, size):
+    bucket.loses_last_reply = True
+    assert sent(b"1" * size).complete() and bucket.objects == {"a/b c": b"1" * size}
 
 
 def test_an_aborted_upload_leaves_nothing_and_a_refusal_is_explained(bucket):

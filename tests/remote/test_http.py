@@ -1,13 +1,16 @@
 """Checkpoints on a web server, sound or not."""
 
 import base64
+import email.utils
 import gc
 import gzip
 import logging
 import shutil
 import socket
+import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -19,7 +22,8 @@ from tests.formats.test_cases import DATA
 from tests.helpers import assert_same, counting
 from tests.launch import in_forked_child
 from tests.remote.servers import Reply, WebServer, file_reply
-from treeckpt import workers
+from treeckpt import cli, workers
+from treeckpt.storage import requests
 
 TREE = {"a": counting(512, 256), "b": counting(300, 200, start=7), "c": counting(3)}
 
@@ -226,6 +230,45 @@ def test_a_redirect_is_followed_once_and_again_when_it_expires(web, url):
         assert not any("authorization" in request.headers or "secret" in request.query for request in other.seen)
 
 
+def test_a_redirect_that_is_signed_for_one_range_serves_many_threads(web, url, monkeypatch):
+    def redirect(request, reply):
+        if not request.query:
+            return Reply(302, headers={"Location": f"{request.path}?{request.headers['range']}"})
+        return None if request.query == request.headers["range"] else Reply(403)
+
+    web.fault = redirect
+    monkeypatch.setattr(workers, "REQUEST_BYTES", 20_000)
+    monkeypatch.setattr(requests, "FIRST_PAUSE_SECONDS", 1000)  # No request may need a second try.
+    assert_same(treeckpt.restore(dict(TREE), url), TREE)
+
+
+def test_a_target_of_a_redirect_that_breaks_down_is_forgotten(web, url):
+    working = "first"
+
+    def redirect(request, reply):
+        if not request.query:
+            return Reply(302, headers={"Location": f"{request.path}?{working}"})
+        return None if request.query == working else Reply(503)
+
+    web.fault = redirect
+    checkpoint = treeckpt.open(url)
+    working = "second"
+    assert_same(checkpoint["a"].read(), TREE["a"])
+
+
+@pytest.mark.parametrize("header", ["seconds", "date", "rate limit"])
+def test_a_busy_server_is_left_alone_for_as_long_as_it_asks(web, url, pauses, header):
+    headers = {
+        "seconds": {"Retry-After": "200"},
+        "date": {"Retry-After": email.utils.formatdate(time.time() + 200, usegmt=True)},
+        "rate limit": {"ratelimit": '"resolvers";r=0;t=200'},
+    }
+    replies = iter([Reply(429, headers=headers[header]), Reply(522, headers={"Retry-After": "soon"})])
+    web.fault = lambda request, reply: next(replies, None)
+    assert_same(treeckpt.restore(dict(TREE), url), TREE)
+    assert pauses == [pytest.approx(200, abs=60), 0]
+
+
 def test_credentials_go_with_every_file_and_odd_names_are_quoted(web):
     folder = web.folder / "a b%ü"
     treeckpt.export(TREE, folder, format="safetensors", max_shard_bytes=300_000)
@@ -279,6 +322,17 @@ def test_credentials_are_never_shown(web, url, tmp_path, caplog):
         fails(treeckpt.open, signed("w.safetensors"))
         fails(checkpoint["a"].read)
     assert [text for text in [*shown, caplog.text] if "SECRET" in text] == []
+
+
+@pytest.mark.parametrize("before", [[], ["verify", "a"], ["ls", "native"]])
+def test_a_url_in_the_wrong_place_of_a_command_loses_its_credentials(web, tmp_path, monkeypatch, capsys, before):
+    treeckpt.save(TREE, tmp_path / "native")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["treeckpt", *before, f"http://ada:SECRET@{web.host}/w.pt?signature=SECRET"])
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    message = capsys.readouterr().err
+    assert f"{web.url}/w.pt" in message and "SECRET" not in message
 
 
 def test_what_needs_a_listing_says_so(web):

@@ -118,6 +118,14 @@ def test_a_hub_that_is_down_is_not_taken_for_an_absent_model(hub):
     assert not isinstance(caught.value, FileNotFoundError)
 
 
+def test_the_commit_is_looked_up_again_after_a_rate_limit_and_a_broken_reply(hub, pauses):
+    push(hub, OLD)
+    replies = iter([Reply(429, headers={"RateLimit": '"api";r=0;t=55'}), Reply(200, b"{}", cut=1)])
+    hub.fault = lambda request, reply: next(replies, None)
+    assert_same(treeckpt.restore(None, URL), OLD)
+    assert pauses == [55, 0]
+
+
 def test_a_mirror_that_changes_a_commit_is_noticed(hub):
     folder = hub.commits[push(hub, OLD)]
     checkpoint = treeckpt.open(URL)

@@ -4,14 +4,28 @@ import io
 import sys
 import traceback
 import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from treeckpt.cli import commands, listing, showing
 from treeckpt.cli.console import complain
 from treeckpt.errors import CheckpointError, CorruptCheckpointError
+from treeckpt.storage.urls import scrubbed
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:  # A usage error repeats the argument, which may be a URL.
+            error.message = scrubbed(error.message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Inspect, compare and convert PyTorch checkpoints.\n\n"
     "The exit status is 0 for success, 1 for a difference or damage, and 2 for bad input.",
     add_completion=False,
@@ -40,7 +54,7 @@ def main() -> None:
             warnings.showwarning = lambda message, *_, **__: complain(message, "warn")
             app(prog_name="treeckpt")
     except (CheckpointError, OSError) as error:
-        complain(error)
+        complain(scrubbed(str(error)))
         sys.exit(1 if isinstance(error, CorruptCheckpointError) else 2)
     except Exception:
         traceback.print_exc()

@@ -111,7 +111,9 @@ class Reading:
             # A request is saved where a name with a suffix turns out to be a file, as it usually does.
             known = self.status(folder) if has_suffix(folder) else self.findings.status(folder)
             is_no_folder = known is not None and known.kind != "folder"
-            self.findings.listings[folder, deep] = [] if is_no_folder else self.storage.at(folder).list(deep=deep)
+            listed = [] if is_no_folder else self.storage.at(folder).list(deep=deep)
+            # A cloud's console marks a folder with an empty object, whose name ends in a slash.
+            self.findings.listings[folder, deep] = [name for name in listed if name and not name.endswith("/")]
         return self.findings.listings[folder, deep]
 
     def file(self, path: str, named_by: str = "", *, may_be_empty: bool = False) -> OpenedFile:

@@ -85,21 +85,22 @@ class S3Configuration:
 
     def call(self, operation: str, seconds: float, tries: int, **arguments: Any) -> Any:
         """Send one of botocore's requests. Its own retries would also repeat a request that has used up its time."""
-        from botocore.exceptions import ClientError, ConnectionClosedError, EndpointConnectionError
+        from botocore import exceptions
+
+        from treeckpt.storage.requests import PASSING_STATUSES
 
         send = functools.partial(getattr(self._client(seconds), operation), **self._with_bucket(arguments))
-        # An upload follows a listing, which has shown that the endpoint is right.
-        passing = (
-            (ConnectionClosedError, EndpointConnectionError) if "UploadId" in arguments else (ConnectionClosedError,)
-        )
+        passing = [exceptions.ConnectionClosedError, exceptions.ResponseStreamingError]
+        if "Key" in arguments:  # An upload follows a listing, which has shown that the server can be reached.
+            passing += [exceptions.EndpointConnectionError, exceptions.ProxyConnectionError, exceptions.SSLError]
         give_up = time.monotonic() + seconds
         for tried in range(tries - 1):
             try:
                 with contextlib.suppress(*passing):
                     return send()
-            except ClientError as error:
+            except exceptions.ClientError as error:
                 if (
-                    error.response["ResponseMetadata"]["HTTPStatusCode"] < 500
+                    error.response["ResponseMetadata"]["HTTPStatusCode"] not in PASSING_STATUSES
                     and error.response["Error"].get("Code") not in _PASSING_CODES
                 ):
                     raise

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+import secrets
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from treeckpt.workers import Task, run_tasks
 
 _TRIES = 20
 _COPIED_PART_BYTES = 1024 * MiB
+_TOKEN = "treeckpt-upload"
 
 
 class S3Upload(Upload):
@@ -26,8 +28,11 @@ class S3Upload(Upload):
         self._s3, self._key, self._name, self._options, self._replace = s3, key, name, options, replace
         self._seconds = min(options.timeout, REQUEST_SECONDS)
         self._tags: dict[int, str] = {}
+        self._token = secrets.token_hex(16)
+        """In the object's metadata, this tells it from one that another upload has put at the same key."""
         with _naming(name):
-            self._id = s3.call("create_multipart_upload", self._seconds, _TRIES, Key=key)["UploadId"]
+            begun = s3.call("create_multipart_upload", self._seconds, _TRIES, Key=key, Metadata={_TOKEN: self._token})
+        self._id = begun["UploadId"]
 
     def send(self, parts: list[bytearray], *, is_last: bool) -> None:
         def send_part(part: bytearray, number: int) -> None:
@@ -55,14 +60,27 @@ class S3Upload(Upload):
             try:
                 self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **condition)
             except ClientError as error:
-                if error.response["ResponseMetadata"]["HTTPStatusCode"] in (409, 412):
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                # A request whose reply was lost is sent again, and may then be refused because of its own success.
+                if status in (404, 409, 412) and self._is_completed():
+                    return True
+                if status in (409, 412):
                     return False
                 raise
         return True
 
     def abort(self) -> None:
         with _naming(self._name):
-            self._s3.call("abort_multipart_upload", min(self._seconds, 10), 2, Key=self._key, UploadId=self._id)
+            _abort(self._s3, self._key, self._id, min(self._seconds, 10))
+
+    def _is_completed(self) -> bool:
+        from botocore.exceptions import ClientError
+
+        try:
+            found = self._s3.call("head_object", self._seconds, _TRIES, Key=self._key)
+        except ClientError:
+            return False
+        return self._token in found["Metadata"].values()
 
     def _add_parts(self, senders: list[Callable[[int], None]]) -> None:
         numbered = enumerate(senders, len(self._tags) + 1)
@@ -75,11 +93,29 @@ class S3Upload(Upload):
 
 def abort_uploads(s3: S3Configuration, prefix: str, is_ours: Callable[[str], object], seconds: float) -> None:
     """Free the parts that killed uploads have left, which S3 would keep and charge for. `is_ours` gets each name."""
+    request = {"Prefix": prefix}
+    uploads: list[dict[str, str]] = []
     with _naming(prefix):
-        uploads: Collection[Any] = s3.call("list_multipart_uploads", seconds, 2, Prefix=prefix).get("Uploads", [])
+        while True:  # A page has at most 1,000 uploads.
+            page = s3.call("list_multipart_uploads", seconds, 2, **request)
+            uploads += page.get("Uploads", [])
+            if not (page.get("IsTruncated") and page.get("NextKeyMarker")):
+                break
+            request |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page.get("NextUploadIdMarker", "")}
         for upload in uploads:
             if is_ours(upload["Key"].removeprefix(prefix)):
-                s3.call("abort_multipart_upload", seconds, 2, Key=upload["Key"], UploadId=upload["UploadId"])
+                _abort(s3, upload["Key"], upload["UploadId"], seconds)
+
+
+def _abort(s3: S3Configuration, key: str, upload_id: str, seconds: float) -> None:
+    """An upload that is gone already, as one is after a conflict, must not keep the others from being freed."""
+    from botocore.exceptions import ClientError
+
+    try:
+        s3.call("abort_multipart_upload", seconds, 2, Key=key, UploadId=upload_id)
+    except ClientError as error:
+        if error.response["Error"].get("Code") != "NoSuchUpload":
+            raise
 
 
 @contextlib.contextmanager

@@ -10,7 +10,6 @@ from urllib.parse import quote, urlsplit
 
 _SCOPE = "https://www.googleapis.com/auth/devstorage.read_write"
 _CONNECT_SECONDS = 5.0
-_PASSING_ERRORS = (429, 500, 502, 503, 504)
 
 
 class GcsClient:
@@ -74,7 +73,9 @@ class GcsClient:
 
         import urllib3
 
-        retries = urllib3.Retry(4, connect=0, read=False, backoff_factor=0.1, status_forcelist=_PASSING_ERRORS)
+        from treeckpt.storage.requests import PASSING_STATUSES
+
+        retries = urllib3.Retry(4, connect=0, read=False, backoff_factor=0.1, status_forcelist=PASSING_STATUSES)
         url = urlsplit(self.url)
         proxy = None if proxy_bypass(url.netloc) else getproxies().get(url.scheme)
         return urllib3.ProxyManager(proxy, retries=retries) if proxy else urllib3.PoolManager(retries=retries)

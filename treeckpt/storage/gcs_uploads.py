@@ -28,16 +28,21 @@ class _GcsAnswer(NamedTuple):
 class GcsUpload(Upload):
     """An object at a key of a bucket, which messages call `name`. With `replace`, it may take another's place.
 
-    The request with an object's last bytes completes it, so those are held back until then.
+    The request with an object's last bytes completes it, so those are held back until then. Even a small object gets
+    a session, because a session can be asked how it has ended when a reply is lost.
     """
 
     def __init__(self, client: GcsClient, key: str, name: str, seconds: float, *, replace: bool) -> None:
         self._client, self._name, self._seconds = client, name, seconds
-        self._query = {"name": key} | ({} if replace else {"ifGenerationMatch": "0"})
         self._sent, self._tail = 0, b""
-        self._session: str | None = None
-        self._is_refused = False
+        query = {"uploadType": "resumable", "name": key} | ({} if replace else {"ifGenerationMatch": "0"})
+        begin = partial(_ask, client, "POST", f"{client.upload_url}?{urlencode(query)}", seconds)
+        answer = retrying(f"write {shown(name)}", begin, seconds, _TRIES)
+        self._session = answer.headers.get("Location")
+        self._is_refused = answer.status == _CONDITION_FAILED
         """Whether an object is in its way."""
+        if self._session is None and not self._is_refused:
+            raise StorageError(f"Could not write {shown(name)}: the server did not begin an upload.")
 
     def send(self, parts: list[bytearray], *, is_last: bool) -> None:
         if is_last:
@@ -45,17 +50,10 @@ class GcsUpload(Upload):
             self._tail = bytes(parts[-1][whole_steps:])
             del parts[-1][whole_steps:]
         for part in filter(None, parts):
-            if self._session is None and not self._is_refused:
-                self._session = self._post("resumable", b"").headers.get("Location")
-                if self._session is None and not self._is_refused:
-                    raise StorageError(f"Could not write {shown(self._name)}: the server did not begin an upload.")
             self._put(memoryview(part), "*")
 
     def complete(self) -> bool:
-        if self._session is not None:
-            self._put(memoryview(self._tail), str(self._sent + len(self._tail)))
-        elif not self._is_refused:  # A small object needs only this one request.
-            self._post("media", self._tail)
+        self._put(memoryview(self._tail), str(self._sent + len(self._tail)))
         return not self._is_refused
 
     def abort(self) -> None:
@@ -65,13 +63,6 @@ class GcsUpload(Upload):
 
         if self._session is not None:
             retrying(f"cancel the upload of {shown(self._name)}", partial(cancel, self._session), self._seconds, 2)
-
-    def _post(self, kind: str, body: bytes) -> _GcsAnswer:
-        url = f"{self._client.upload_url}?{urlencode({'uploadType': kind, **self._query})}"
-        ask = partial(_ask, self._client, "POST", url, self._seconds, body=body)
-        answer = retrying(f"write {shown(self._name)}", ask, self._seconds, _TRIES)
-        self._is_refused = answer.status == _CONDITION_FAILED
-        return answer
 
     def _put(self, data: memoryview, total: str) -> None:
         """Send the bytes that follow those sent. `total` is the object's size if they are its last, and else `*`."""

@@ -24,7 +24,14 @@ from treeckpt.storage.base import (
     StorageError,
 )
 from treeckpt.storage.local import LocalStorage
-from treeckpt.storage.requests import PASSING_STATUSES, PassingError, RequestError, basic_authorization, retrying
+from treeckpt.storage.requests import (
+    PASSING_STATUSES,
+    PassingError,
+    RequestError,
+    basic_authorization,
+    retrying,
+    seconds_to_wait,
+)
 from treeckpt.storage.urls import scrubbed, without_credentials
 from treeckpt.storage.web import WebStorage
 from treeckpt.storage.web_file import WebFile
@@ -231,11 +238,13 @@ def _look_up(repository: _Repository, path: str, token: Token, seconds: float) -
         except hub.errors.HfHubHTTPError as error:
             status = error.response.status_code
             if status in PASSING_STATUSES:
-                raise PassingError(f"the Hub answered HTTP {status}") from None
+                raise PassingError(f"the Hub answered HTTP {status}", seconds_to_wait(error.response.headers)) from None
             kind = CheckpointNotFoundError if status == 404 else StorageError
             return kind(f"Could not read {path}: the Hub answered HTTP {status}. {_LOG_IN}")
         except Exception as error:  # Its HTTP client's errors, and those of a reply that is not the Hub's.
-            raise RequestError(f"the Hub is out of reach ({type(error).__name__}: {scrubbed(str(error))})") from None
+            # As in huggingface_hub, a model that is in the cache is not kept waiting for further tries.
+            failure = RequestError if cached else PassingError
+            raise failure(f"the Hub is out of reach ({type(error).__name__}: {scrubbed(str(error))})") from None
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise RequestError("the Hub's answer names no commit")
         names = (file.rfilename for file in info.siblings or ())

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import email.utils
 import functools
 import http.client
 import os
+import re
 import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,7 +26,7 @@ T = TypeVar("T")
 Reply = Any
 """urllib3's response, whose body has not been read."""
 
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+PASSING_STATUSES = (408, 429, *range(500, 600))
 TRIES = 6
 FIRST_PAUSE_SECONDS = 0.1
 _CONNECT_SECONDS = 10.0
@@ -90,8 +92,7 @@ def request(
     for _ in range(_MOST_REDIRECTS + 1):
         with _sent(method, url, headers, seconds, body) as reply:
             if reply.status in PASSING_STATUSES:
-                wait = reply.headers.get("Retry-After", "")
-                raise PassingError(answered(reply), int(wait) if wait.isdecimal() else 0)
+                raise PassingError(answered(reply), seconds_to_wait(reply.headers))
             if method != "GET" or reply.status not in _REDIRECTS or "Location" not in reply.headers:
                 yield url, reply
                 return
@@ -136,6 +137,26 @@ def headers_for(target: str, source: str, headers: Mapping[str, str]) -> Mapping
 def answered(reply: Reply) -> str:
     """A refusal, for a message. Its body and its own words are left out, since servers echo the request in them."""
     return f"the server answered HTTP {reply.status} {shown(http.client.responses.get(reply.status, 'Error'))}"
+
+
+def seconds_to_wait(headers: Mapping[str, str]) -> float:
+    """How long a server that refuses a request asks to be left alone.
+
+    `Retry-After` is a number of seconds or a date. The Hugging Face Hub sends `RateLimit` instead, which says how many
+    requests remain, and in how many seconds there are new ones.
+
+    >>> seconds_to_wait({"Retry-After": "3"}), seconds_to_wait({"RateLimit": '"api";r=0;t=55'})
+    (3.0, 55.0)
+    """
+    if used_up := re.search(r";\s*r=0\s*;\s*t=([0-9]+)", headers.get("RateLimit", "")):
+        return float(used_up[1])
+    retry_after = headers.get("Retry-After", "")
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return max(email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    except (ValueError, OverflowError):
+        return 0
 
 
 def basic_authorization(url: str) -> str | None:

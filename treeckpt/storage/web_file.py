@@ -170,17 +170,20 @@ class WebFile:
         headers = {**self._headers, "Accept-Encoding": "identity"}
         if start is not None:
             headers["Range"] = f"bytes={start}-{stop - 1}"
-        url = self._redirected or self._url
-        with request("GET", url, headers_for(url, self._url, headers), self._seconds) as (last_url, reply):
-            if reply.status not in (200, 206, 416):
-                if url != self._url:  # A redirect often leads to a URL that is signed for a short time.
-                    self._redirected = None
-                    raise PassingError(answered(reply))
-                raise self._refusal(reply)
-            if (encoding := reply.headers.get("Content-Encoding", "identity")) != "identity":
-                raise RequestError(f"the server sends it in the encoding {shown(encoding)}, which has no ranges")
-            self._redirected = last_url
-            yield reply
+        # A redirect often leads to a URL that is signed for a short time, or for one range. If that is refused, the
+        # file's own URL is asked at once: after a pause, another thread would have remembered a target of its own.
+        for url in filter(None, (self._redirected, self._url)):
+            try:
+                with request("GET", url, headers_for(url, self._url, headers), self._seconds) as (last_url, reply):
+                    if reply.status in (200, 206, 416):
+                        _require_plain(reply)
+                        self._redirected = None if last_url == self._url else last_url
+                        yield reply
+                        return
+            except Exception:
+                self._redirected = None  # The next try may be sent to a server that works.
+                raise
+        raise self._refusal(reply)
 
     def _downloaded(self) -> tuple[WebVersion, str]:
         with self._copying:
@@ -221,6 +224,11 @@ class WebFile:
             denial.may_be_absent = reply.status == 403
             return denial
         return RequestError(answered(reply))
+
+
+def _require_plain(reply: Reply) -> None:
+    if (encoding := reply.headers.get("Content-Encoding", "identity")) != "identity":
+        raise RequestError(f"the server sends it in the encoding {shown(encoding)}, which has no ranges")
 
 
 def _version(reply: Reply, size: int) -> WebVersion:
