@@ -1,6 +1,7 @@
 """Loopback S3 with 20 ms added to each request: treeckpt beside the same bytes as parallel plain requests."""
 
 import argparse
+import multiprocessing
 import os
 import statistics
 import time
@@ -30,7 +31,7 @@ def serve(pipe, delay):
     server = S3Server()
     server.fault = delay
     pipe.send(server.endpoint)
-    pipe.poll(None)  # Until the benchmark ends.
+    multiprocessing.parent_process().join()  # Until the benchmark ends.
 
 
 def start_bucket(delay):

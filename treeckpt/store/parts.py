@@ -86,7 +86,7 @@ class Part(NamedTuple):
 
 def part_in(storage: Storage, manifest: Manifest) -> Part | None:
     """Which part of a checkpoint a folder holds. `None` means that it is meant to hold all of it."""
-    if manifest.local is None:
+    if manifest.local is None or not storage.can_list:
         return None
     nodes = numbers_in(storage.list(manifest.attempt), "node")
     present = set(nodes)
