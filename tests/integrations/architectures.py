@@ -66,7 +66,6 @@ SETTINGS = {
     "Mamba2ForCausalLM": {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "n_groups": 1},
     "MinistralForCausalLM": {"head_dim": 8},
     "CohereCompassForCausalLM": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
-    "Dots3NoteForCausalLM": {"per_layer_config": {}},
     "Gemma4AssistantForCausalLM": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 0}
     },
@@ -90,6 +89,7 @@ SETTINGS = {
     "NemotronForCausalLM": {"num_key_value_heads": 4},
 }
 """For the classes whose default config does not build once it is shrunk, what else to set."""
+KNOWN_DIFFERENCES = {"ZayaForCausalLM": "from_pretrained overwrites the last stored balancing bias with -1"}
 
 
 class NoTinyModelError(Exception):
@@ -103,6 +103,8 @@ def shrunk(settings, depth):
     for name, value in settings.items():
         if isinstance(value, dict) and name.endswith(("config", "encoder", "decoder")):
             value = shrunk(value, depth)
+        elif name == "per_layer_config" and value and depth:
+            value = {layer: shrunk(own, depth) for layer, own in value.items() if int(layer) < depth}
         elif type(value) is int and name in _SMALL:
             value = min(value, _SMALL[name])
         elif type(value) is int and name.endswith(("token_id", "token_index")):
@@ -176,7 +178,7 @@ def main(names):
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", treeckpt.CheckpointWarning)
-    counts = {"pass": 0, "fail": 0, "have no tiny model": 0}
+    counts = {"pass": 0, "fail": 0, "differ as known": 0, "have no tiny model": 0}
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             try:
@@ -186,6 +188,10 @@ def main(names):
                 counts["have no tiny model"] += 1
                 print(f"{name} has no tiny model: {error!s:.300}", flush=True)
             except Exception as error:
+                if name in KNOWN_DIFFERENCES and isinstance(error, AssertionError):
+                    counts["differ as known"] += 1
+                    print(f"{name} differs, since {KNOWN_DIFFERENCES[name]}: {error}", flush=True)
+                    continue
                 counts["fail"] += 1
                 place = traceback.extract_tb(error.__traceback__)[1].line
                 print(f"{name} FAILS at `{place}`: {error!r:.500}", flush=True)

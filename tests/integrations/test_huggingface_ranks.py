@@ -10,9 +10,17 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from transformers import LlamaForCausalLM, LlamaForSequenceClassification, MixtralForCausalLM
+from transformers import (
+    GPT2LMHeadModel,
+    GPTNeoXForCausalLM,
+    LlamaForCausalLM,
+    LlamaForSequenceClassification,
+    MixtralForCausalLM,
+    T5ForConditionalGeneration,
+)
 
 import treeckpt
+from tests.docs import run_page
 from tests.integrations import architectures
 from tests.integrations.hub_models import (
     IDS,
@@ -54,11 +62,25 @@ def fsdp2_loads_and_exports(folder):
 
 
 def conversions_are_found_by_the_class_that_fsdp2_hides(folder):
-    kind = architectures.transformers.GPTNeoXForCausalLM
+    kind = GPTNeoXForCausalLM
     model = load(sharded(on_meta(kind, folder / "neox")), folder / "neox")
     assert_same_model(model, kind.from_pretrained(folder / "neox"))
     export(model, folder / "neox out")
     assert_same_folder(folder / "neox out", folder / "neox")
+
+
+def a_sharded_module_that_should_be_float32_is_named(folder):
+    def build():
+        return on_meta(T5ForConditionalGeneration, folder / "t5", dtype=torch.float16)
+
+    with pytest.warns(treeckpt.CheckpointWarning, match=r"keeps these in float32.*wo\.weight"):
+        load(sharded(build()), folder / "t5")
+    model = build()
+    for name, module in list(model.named_modules()):
+        if name.endswith(".wo"):
+            sharded(module.float())
+    expected = T5ForConditionalGeneration.from_pretrained(folder / "t5", dtype=torch.float16)
+    assert_same_model(load(sharded(model), folder / "t5"), expected)
 
 
 def all_ranks_get_the_head_of_rank_0(folder):
@@ -112,6 +134,18 @@ def stages_of_a_pipeline_load_their_layers(folder):
     assert torch.equal(load(model, folder / "tied").lm_head.weight, llama(tie_word_embeddings=True).lm_head.weight)
 
 
+def tensor_parallel_models_load_and_export(folder):
+    model = on_meta(LlamaForCausalLM, folder / "tied")
+    plan = {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+    mesh, expected = init_device_mesh("cpu", (3,)), LlamaForCausalLM.from_pretrained(folder / "tied")
+    for layer in model.model.layers:
+        parallelize_module(layer, mesh, plan)
+    assert_same_model(load(model, folder / "tied"), expected)
+    torch.testing.assert_close(logits(model), logits(expected))
+    export(model, folder / "out")
+    assert_same_folder(folder / "out", folder / "tied")
+
+
 def ranks_fail_together(folder):
     with pytest.raises(treeckpt.CheckpointError, match="nowhere"):
         load(llama(), folder / ("nowhere" if dist.get_rank() == 1 else "base"))
@@ -122,10 +156,12 @@ def ranks_fail_together(folder):
 def on_three_ranks(folder):
     fsdp2_loads_and_exports(folder)
     conversions_are_found_by_the_class_that_fsdp2_hides(folder)
+    a_sharded_module_that_should_be_float32_is_named(folder)
     all_ranks_get_the_head_of_rank_0(folder)
     adapters_load_export_and_merge(folder)
     other_wrappers_load_and_export(folder)
     stages_of_a_pipeline_load_their_layers(folder)
+    tensor_parallel_models_load_and_export(folder)
     ranks_fail_together(folder)
 
 
@@ -133,6 +169,7 @@ def test_sharded_and_wrapped_models(tmp_path):
     mixtral().save_pretrained(tmp_path / "mixtral")
     llama(tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
     architectures.tiny_model("GPTNeoXForCausalLM").save_pretrained(tmp_path / "neox")
+    architectures.tiny_model("T5ForConditionalGeneration").save_pretrained(tmp_path / "t5")
     adapted(tmp_path / "base", "prefix").save_pretrained(tmp_path / "prefix")
     model = adapted(tmp_path / "base")
     model.save_pretrained(tmp_path / "adapter")
@@ -140,18 +177,7 @@ def test_sharded_and_wrapped_models(tmp_path):
     launch(3, on_three_ranks, tmp_path)
 
 
-def tensor_parallel(folder):
-    model = on_meta(LlamaForCausalLM, folder / "tied")
-    plan = {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
-    mesh, expected = init_device_mesh("cpu", (2,)), LlamaForCausalLM.from_pretrained(folder / "tied")
-    for layer in model.model.layers:
-        parallelize_module(layer, mesh, plan)
-    assert_same_model(load(model, folder / "tied"), expected)
-    torch.testing.assert_close(logits(model), logits(expected))
-    export(model, folder / "out")
-    assert_same_folder(folder / "out", folder / "tied")
-
-
-def test_tensor_parallel_models(tmp_path):
-    llama(tie_word_embeddings=True).save_pretrained(tmp_path / "tied")
-    launch(2, tensor_parallel, tmp_path)
+def test_the_examples_of_the_manual_run(tmp_path):
+    launch(1, run_page, "docs/huggingface.md", tmp_path)
+    published, merged = (GPT2LMHeadModel.from_pretrained(tmp_path / name) for name in ("published", "merged"))
+    assert_same_tensors(tensors(merged), tensors(published))  # A new adapter adds nothing.
