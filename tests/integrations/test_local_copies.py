@@ -483,7 +483,7 @@ def test_training_goes_on_with_other_meshes_as_nodes_come_and_go(tmp_path):
     assert losses == pytest.approx(train(state_of("plain", 0), range(8)), rel=1e-9)
 
 
-def killed_at(root, point, victim):
+def killed_at(root, method, point, victim):
     """Every rank dies once the victim has come to this point of the second save."""
 
     def dying(storage, *arguments):
@@ -494,14 +494,11 @@ def killed_at(root, point, victim):
 
     job, pids = Cluster(root, "abc"), [None] * 3
     dist.all_gather_object(pids, os.getpid())
-    method = {"treeckpt.json": "replace", "[": "delete"}.get(point, "call")
     real = getattr(LocalStorage, method)
     with job.manager(keep_last=1) as manager:
         manager.save(1, job.tree(1))
         manager.wait()
         dist.barrier()
-        if method == "delete":
-            point = "treeckpt.json"
         with mock.patch.object(LocalStorage, method, dying):
             manager.save(2, job.tree(2))
             manager.wait()
@@ -519,11 +516,16 @@ def resumes_without_any_one_node(root):
 
 
 @pytest.mark.parametrize(
-    ("point", "victim", "without_a", "without_b"),
-    [("files-0", 1, {1}, {1}), ("treeckpt.json", 0, {1}, {1}), ("treeckpt.json", 1, {1, 2}, {2}), ("[", 2, {2}, {2})],
+    ("method", "point", "victim", "without_a", "without_b"),
+    [
+        ("call", "files-0", 1, {1}, {1}),
+        ("replace", "treeckpt.json", 0, {1}, {1}),
+        ("replace", "treeckpt.json", 1, {1, 2}, {2}),
+        ("delete", "treeckpt.json", 2, {2}, {2}),
+    ],
 )
-def test_a_kill_and_the_loss_of_a_node_leave_a_step(tmp_path, point, victim, without_a, without_b):
-    assert launch(3, killed_at, tmp_path, point, victim, may_die=True) == [Died] * 3
+def test_a_kill_and_the_loss_of_a_node_leave_a_step(tmp_path, method, point, victim, without_a, without_b):
+    assert launch(3, killed_at, tmp_path, method, point, victim, may_die=True) == [Died] * 3
     found = launch(3, resumes_without_any_one_node, tmp_path)[0]
     assert found[0] in without_a and found[1] in without_b
 

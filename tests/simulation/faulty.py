@@ -89,14 +89,16 @@ class Faults:
             for key in keys:
                 self._operate(base, "delete", storage, ([key],), {})
 
+        def write_slices(storage, key, slices):  # As one write, which then meets the faults of any other.
+            Storage.write_slices(storage, key, slices)
+
         def claim(storage, key):
             base.claim(storage, key)
             current_rank().at_exit.append(partial(storage.release, key))
 
         names = ["stat", "list", "read", "read_current", "call", "replace", "sync"]
-        return type(
-            base.__name__, (base,), {name: wrapped(name) for name in names} | {"delete": delete, "claim": claim}
-        )
+        others = {"delete": delete, "claim": claim, "write_slices": write_slices}
+        return type(base.__name__, (base,), {name: wrapped(name) for name in names} | others)
 
     def _operate(self, base, name, storage, arguments, settings):
         def perform():

@@ -83,7 +83,7 @@ def _restore_step(folder: Folder, step: int, template: Any, arguments: dict[str,
     own = folder.storage.options
     options = dataclasses.replace(arguments.get("options") or own, local_copies=own.local_copies)
     try:
-        return restore(template, folder.source_at(step), **(arguments | {"options": options}))
+        return restore(template, folder.source_at(step), **dict[str, Any](arguments, options=options))
     except CheckpointError as error:
         # Callers answer these two with another collective call, so every rank must get the same class.
         if _stems_from(error, CheckpointChangedError):

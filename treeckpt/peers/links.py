@@ -149,7 +149,7 @@ class PeerLinks:
     def _connect(self, reader: int, holder: int) -> Any:
         store, prefix = self._exchange.mailbox()
         meeting = _Rendezvous(store, f"{prefix}/links/{reader}-{holder}", self._timeout, self._check)
-        settings = dist.ProcessGroupGloo._Options()
+        settings = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         settings._devices, settings._threads = self._devices, 1
         settings._timeout = datetime.timedelta(seconds=self._timeout)
         group = dist.ProcessGroupGloo(meeting, int(self._exchange.rank == holder), 2, settings)
@@ -164,7 +164,8 @@ class PeerLinks:
     @cached_property
     def _devices(self) -> Any:
         """The network interfaces that torch picks for gloo. The links share them, as each costs a thread and a port."""
-        return dist.ProcessGroupGloo(dist.HashStore(), 0, 1, datetime.timedelta(seconds=self._timeout)).options._devices
+        alone: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, datetime.timedelta(seconds=self._timeout))
+        return alone.options._devices
 
 
 class _Link:

@@ -152,6 +152,10 @@ class Storage(ABC):
         """Write a file that nothing reads before the commit."""
         self.call("write", key, lambda: self.kvstore.write(key, data))
 
+    def write_slices(self, key: str, slices: Iterable[bytes | memoryview]) -> None:
+        """Like `write`, for a file that comes in slices, each of which may take over the memory of the one before."""
+        self.write(key, b"".join(map(bytes, slices)))
+
     def read_current(self, key: str, limit: int) -> tuple[bytes | None, bytes]:
         """What `read_whole` gives, and the generation that `replace` needs."""
         raise StorageError(f"{self.path} is read-only.")

@@ -88,11 +88,16 @@ class LocalStorage(Storage):
     def write(self, key: str, data: bytes) -> None:
         if self.has_kvstore:
             return super().write(key, data)
+        self.write_slices(key, [data])
+
+    def write_slices(self, key: str, slices: Iterable[bytes | memoryview]) -> None:
         name = self.name(key)
         with self.naming("write", key):
             os.makedirs(os.path.dirname(name), exist_ok=True)
             with open(name, "wb", buffering=0) as file:
-                write_all(file, data)
+                for data in slices:
+                    write_all(file, data, durable=False)
+                os.fsync(file.fileno())
             fsync(os.path.dirname(name))
 
     def read_current(self, key: str, limit: int) -> tuple[bytes | None, bytes]:

@@ -114,7 +114,7 @@ class Replacer:
         )
 
 
-def write_all(file: io.FileIO, data: bytes, *, durable: bool = True) -> None:
+def write_all(file: io.FileIO, data: bytes | memoryview, *, durable: bool = True) -> None:
     rest = memoryview(data)
     while rest:
         rest = rest[file.write(rest) :]
