@@ -33,7 +33,7 @@ from treeckpt.tree.bits import (
 )
 from treeckpt.tree.buffers import buffers_not_counted
 from treeckpt.tree.paths import entries, is_empty
-from treeckpt.workers import Task, run_tasks
+from treeckpt.workers import RemoteRange, Task, run_tasks
 
 if TYPE_CHECKING:
     import torch
@@ -142,6 +142,10 @@ class LazyArray:
     def storages(self) -> set[Hashable]:
         """The memory of live tensors that `fill` reads."""
         return {storage for array in self.inputs for storage in array.storages()} if self.inputs else set()
+
+    def remote_range(self, box: Box, out: Bits) -> RemoteRange | None:
+        """What `fill` does, if that is no more than to read one range of a remote file into `out`."""
+        return None
 
     def waits_for_server(self) -> bool:
         """Whether it or one of its inputs is remote. Its small reads must then overlap, and not share a thread."""
@@ -293,17 +297,15 @@ class LazyArray:
         return self._compared(operator.ge, other)
 
     def _compared(self, compare: Callable[[Any, Any], Any], other: object) -> Any:
-        """Read the array, and compare each element with a number or another array, as a tensor does."""
+        """Read the array, and compare each element with a number or another array, as torch or NumPy does."""
         if not isinstance(other, numbers.Number | np.bool_) and not hasattr(other, "__array__"):
             return NotImplemented
         if isinstance(self, ArraySpec) or isinstance(other, ArraySpec):
             return NotImplemented
-        import torch
-
+        if isinstance(other, np.ndarray):
+            return compare(np.asarray(self), other)
         if isinstance(other, np.generic):
             other = other.item()
-        elif isinstance(other, np.ndarray):
-            other = torch.from_numpy(other.copy())
         elif isinstance(other, LazyArray):
             other = other.read()
         return compare(self.read().to(getattr(other, "device", "cpu")), other)
@@ -462,10 +464,14 @@ def ties_among(arrays: Mapping[Key, LazyArray]) -> dict[Key, Key]:
 def fill_tasks(array: LazyArray, box: Box, out: Bits) -> list[Task]:
     """The tasks that fill `out` with a box of any size."""
     waits = array.waits_for_server()
+
+    def task(block: Box, part: Bits) -> Task:
+        found = array.remote_range(block, part) if waits else None
+        return Task(part.nbytes, partial(array.fill, block, part), waits, found)
+
     if 0 < out.nbytes <= SMALL_BYTES:
-        return [Task(out.nbytes, partial(array.fill, box, out), waits)]
-    parts = ((block, out[block.within(box).slices]) for block in array.blocks(box))
-    return [Task(part.nbytes, partial(array.fill, block, part), waits) for block, part in parts]
+        return [task(box, out)]
+    return [task(block, out[block.within(box).slices]) for block in array.blocks(box)]
 
 
 def checksum(array: LazyArray, box: Box) -> str:
