@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 PIP := $(BIN)/pip install --quiet $(TORCH)
-BENCHMARKS ?= core asynchronous sharded s3 remote scaling wide transforms average inspection zero3 export hub_load trainer released
+BENCHMARKS ?= core asynchronous sharded s3 remote scaling wide nodes wide_nodes transforms average inspection zero3 export hub_load trainer released
 
 # The tests start many processes, and each would otherwise compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
