@@ -31,7 +31,7 @@ class LoadPreparation:
         self.warnings: list[str] = []
         base_names = {live: name for name, live in self.copy.live_names.items()}
         names = self.copy.live.children
-        self._kept = {name for name in names if rules.keep(name) or rules.keep(base_names.get(name, name))}
+        self._kept = {name for name in names if rules.keep(name) or rules.keep(base_names.get(name) or name)}
         self._left_alone: set[str] = set()
 
     def run(self, stored: StoredModel, adapter: str) -> ModelWeights:
