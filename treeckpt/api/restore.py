@@ -119,8 +119,9 @@ def plan(
     inplace: bool = False,
     options: Options | None = None,
 ) -> Plan:
-    """Say how `restore` would fit a source to a template. It reads no array and changes nothing.
+    """Say how `restore` would fit a source to a template. It changes nothing.
 
+    It reads no array, except those that a module's own load code computes with.
     With a process group, every rank calls this, since a path is extra only if no rank wants it.
 
     >>> import torch, treeckpt
