@@ -15,6 +15,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 # These pages need files, servers or objects that another test sets up. Every other page runs as it stands.
 RUN_ELSEWHERE = {
+    "README.md": "tests/integrations/test_readme.py",
     "docs/deepspeed.md": "tests/integrations/test_deepspeed.py",
     "docs/export.md": "tests/formats/test_export.py",
     "docs/format.md": "tests/store/test_docs.py",

@@ -28,6 +28,12 @@ def test_the_examples_of_a_page_run(tmp_path, page):
     launch(RANKS.get(page, 0), run_page, page, tmp_path)
 
 
+def test_the_first_example_of_the_readme_runs_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks("README.md")[0].run(names := {})
+    assert_same(treeckpt.open("runs/a/100")["model.weight"].read(), names["model"].weight.detach())
+
+
 @pytest.mark.parametrize(("page", "runner"), RUN_ELSEWHERE.items())
 def test_a_page_that_runs_elsewhere_has_code_and_a_runner(page, runner):
     """That the code really runs is checked at the end of each run that includes the runner: see conftest.py."""
