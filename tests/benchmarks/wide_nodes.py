@@ -16,7 +16,7 @@ from tests.benchmarks.wide import Simulated, llama, loopback_store, rows, tree_o
 from treeckpt.layout.box import Box
 from treeckpt.peers.recovery import agree_on_recovery
 from treeckpt.peers.storage import sources_for
-from treeckpt.peers.survey import Holding, ranks_by_first, summary_at
+from treeckpt.peers.survey import NodeInventory, ranks_by_first, summary_at
 from treeckpt.saving import pipeline
 from treeckpt.saving.copies import NodeParticipant, NodesBeforeSave, WrittenShare, manifest_source
 from treeckpt.store.manifest import MANIFEST, Manifest, Origin
@@ -28,7 +28,7 @@ class SimulatedNodes(Simulated):
     reports = None
 
     def message(self, value, rank):
-        if isinstance(value, Holding | WrittenShare):
+        if isinstance(value, NodeInventory | WrittenShare):
             return self.reports[rank]
         return None if isinstance(value, bytes) else super().message(value, rank)
 
@@ -78,7 +78,7 @@ def simulate(ranks, per_node=8, layers=80):
         del shares[len(shares) // 3]  # This node is lost, and the job resumes on the others.
         world.size = ranks - per_node
         world.reports = [None] * world.size
-        world.reports[::per_node] = [Holding(saved, True, None, {attempt: held}, frozenset()) for held in shares]
+        world.reports[::per_node] = [NodeInventory(saved, True, None, {attempt: held}, frozenset()) for held in shares]
         recovery, recovering = world.timed(agree_on_recovery, storage, world, world.reports[0], None)
 
     nodes, restoring = ranks_by_first([rank // per_node for rank in range(world.size)]), []

@@ -31,7 +31,7 @@ def place_no_copies(nodes, sizes, count):
 
 
 def take_the_highest_step(path, by_node, backing):
-    saves = [holding.saved for holdings in by_node for holding in holdings if holding.saved is not None]
+    saves = [inventory.saved for inventories in by_node for inventory in inventories if inventory.saved is not None]
     return max(saves, key=lambda saved: dict(saved.metadata["dict"])["step"]).origin.run if saves else None
 
 

@@ -14,7 +14,7 @@ from treeckpt.errors import SettingError, listed
 from treeckpt.inspection import text
 from treeckpt.inspection.diff import aligned, compare
 from treeckpt.inspection.formatting import printable, size_text
-from treeckpt.inspection.summary import Summary
+from treeckpt.inspection.summary import CheckpointSummary
 from treeckpt.inspection.tables import table_of
 from treeckpt.inspection.text import TextLine
 from treeckpt.options import Options
@@ -108,7 +108,7 @@ def convert(
     if tree is not checkpoint.tree:
         checkpoint = replace(checkpoint, _stored=tree, _modules=(), _notes=notes_in(tree))
 
-    summary = Summary(checkpoint)
+    summary = CheckpointSummary(checkpoint)
     # These are read now, since the target may replace the source.
     nbytes, buffers = summary.nbytes, [path for path, array in summary.arrays.items() if array.by_rank]
     if to == "treeckpt":

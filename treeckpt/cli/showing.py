@@ -15,7 +15,7 @@ from treeckpt.inspection import html, text
 from treeckpt.inspection.placement import written
 from treeckpt.inspection.run import overview_of, stats_of
 from treeckpt.inspection.run_tables import overview_table, stats_table
-from treeckpt.inspection.summary import Summary
+from treeckpt.inspection.summary import CheckpointSummary
 from treeckpt.inspection.tables import table_of
 from treeckpt.inspection.text import TextLine
 from treeckpt.inspection.trends import first_to_break, trends_of
@@ -71,7 +71,7 @@ def _of_checkpoint(checkpoint: Checkpoint, globs: Sequence[str], depth: int | No
         if len(leaves) == 1 and isinstance(first, LazyArray):
             return _of_array(path, first, stats)
         checkpoint = replace(checkpoint, _stored=leaves)
-    summary = Summary(checkpoint)
+    summary = CheckpointSummary(checkpoint)
     lines = text.tree(summary, most=math.inf, depth=depth or math.inf)
     output = _Output(lines, [html.tree(summary)], summary.totals() | {"nbytes_by_rank": summary.by_rank})
     if stats:

@@ -143,7 +143,7 @@ class Piece(NamedTuple):
     rank: int
 
 
-class Mosaic(LazyArray):
+class PiecewiseArray(LazyArray):
     """An array made of pieces that cover it exactly. They are listed on first use, as there can be very many."""
 
     def __init__(self, shape: Sequence[int], dtype: str, pieces: Callable[[], Iterable[Piece]]) -> None:

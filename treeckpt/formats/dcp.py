@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treeckpt.errors import CheckpointNotFoundError, shown
 from treeckpt.formats import torch_file
-from treeckpt.formats.arrays import Mosaic, Piece, checked_shape, naturals
+from treeckpt.formats.arrays import Piece, PiecewiseArray, checked_shape, naturals
 from treeckpt.formats.files import Extent, OpenedFile, Reading, damaged, parsing, unsupported
 from treeckpt.formats.per_rank import NOTE, regrouped
 from treeckpt.formats.pickles import RecordingUnpickler, plain
@@ -150,7 +150,7 @@ def _array(reading: Reading, index: OpenedFile, items: dict[Any, _DcpItem], name
     shards = {box: _DcpShard(reading, items[name, box.start], name, box.shape, dtype) for box in boxes}
     reading.checks += [shard.open for shard in shards.values()]
     pieces = [Piece(box, shard, _rank(shard.item.file.path)) for box, shard in shards.items()]
-    return Mosaic(shape, dtype, pieces.__iter__)
+    return PiecewiseArray(shape, dtype, pieces.__iter__)
 
 
 def _may_be_subclass(item: _DcpItem) -> bool:

@@ -60,7 +60,7 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
         metadata = dict(about.get("custom_metadata") or {})
         if reading.kind(f"{folder}/{_TREE}") or isinstance(handlers, str):
             tree = _item(reading, folder, handlers if isinstance(handlers, str) else "")
-            if isinstance(tree, _Unknown):
+            if isinstance(tree, _UnknownItem):
                 raise unsupported(folder, f"an Orbax checkpoint of the handler {shown(tree.handler)}", _AGAIN)
             if reading.kind(f"{folder}/{_TREE}"):
                 metadata |= _json(reading, f"{folder}/{_TREE}").get("custom_metadata") or {}
@@ -152,7 +152,7 @@ def _refuse_first_format(reading: Reading, folder: str) -> None:
 
 
 @dataclasses.dataclass
-class _Unknown:
+class _UnknownItem:
     """An item that some other handler wrote, such as that of a data loader."""
 
     handler: str
@@ -170,7 +170,7 @@ def _items(reading: Reading, folder: str, handlers: dict[str, Any] | None) -> di
         if not name or "/" in name or name == "." or leads_outside(name):
             raise ValueError(f"{name!r} is no name of an item")
     items = {name: _item(reading, f"{folder}/{name}", handler or "") for name, handler in handlers.items()}
-    if unknown := [name for name, item in items.items() if isinstance(item, _Unknown)]:
+    if unknown := [name for name, item in items.items() if isinstance(item, _UnknownItem)]:
         warn(f"{shown(folder)} has items that are neither trees nor JSON, and they are left out: {listed(unknown)}.")
     return {name: item for name, item in items.items() if name not in unknown}
 
@@ -191,7 +191,7 @@ def _item(reading: Reading, folder: str, handler: str) -> Any:
         names = [name for name in reading.names_in(folder) if name not in (_COMMITTED, _STEP)]
     if is_json or (names and not handler):
         return _json(reading, f"{folder}/{names[0] if len(names) == 1 else _JSON_FILES[0]}", _STEP)
-    return _Unknown(handler)
+    return _UnknownItem(handler)
 
 
 def _tree(reading: Reading, folder: str) -> Any:

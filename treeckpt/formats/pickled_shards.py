@@ -10,7 +10,7 @@ from operator import mul
 from typing import Any
 
 from treeckpt.errors import CheckpointError, shown
-from treeckpt.formats.arrays import FileArray, Mosaic, Piece, checked_shape, naturals
+from treeckpt.formats.arrays import FileArray, Piece, PiecewiseArray, checked_shape, naturals
 from treeckpt.formats.files import damaged, mixed
 from treeckpt.formats.pickles import PickledCall
 from treeckpt.formats.rank_files import same
@@ -169,7 +169,7 @@ class ShardJoiner:
         key = first.layout, tuple((piece.box, id(piece.array)) for piece in pieces) or path
         if key not in self._joined:
             if all(isinstance(piece.array, LazyArray) for piece in pieces):
-                self._joined[key] = Mosaic(first.shape, first.dtype, pieces.__iter__)
+                self._joined[key] = PiecewiseArray(first.shape, first.dtype, pieces.__iter__)
             else:
                 parts = {piece.box: piece.array for piece in pieces}
                 self._joined[key] = joined(parts, first.shape, [piece.rank for piece in pieces])

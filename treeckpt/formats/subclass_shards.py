@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treeckpt.formats.arrays import Mosaic, Piece
+from treeckpt.formats.arrays import Piece, PiecewiseArray
 from treeckpt.formats.rank_files import same
 from treeckpt.layout.box import Box, Shape, cover_fault
 from treeckpt.tree.leaf import LazyArray
@@ -44,11 +44,11 @@ def _whole(shards: Mapping[Box, Any], shape: Shape, ranks: Sequence[int]) -> dic
         if whole is None:
             result[name] = arrays[0] if all(same(arrays[0], array) for array in arrays) else None
         else:
-            result[name] = _mosaic(list(zip(shards, arrays, ranks, strict=True)), shape, whole)
+            result[name] = _piecewise(list(zip(shards, arrays, ranks, strict=True)), shape, whole)
     return None if labels or any(part is None for part in result.values()) else result
 
 
-def _mosaic(shards: list[tuple[Box, LazyArray, int]], shape: Shape, whole: Shape) -> Mosaic | None:
+def _piecewise(shards: list[tuple[Box, LazyArray, int]], shape: Shape, whole: Shape) -> PiecewiseArray | None:
     """One part of shape `whole`, in which each shard's piece starts as far along as the shard does in `shape`."""
     pieces = []
     for box, array, rank in shards:
@@ -57,4 +57,4 @@ def _mosaic(shards: list[tuple[Box, LazyArray, int]], shape: Shape, whole: Shape
     boxes, dtypes = [piece.box for piece in pieces], {piece.array.dtype_name for piece in pieces}
     if len(dtypes) > 1 or not all(box.fits(whole) for box in boxes) or cover_fault(whole, boxes):
         return None
-    return Mosaic(whole, dtypes.pop(), pieces.__iter__)
+    return PiecewiseArray(whole, dtypes.pop(), pieces.__iter__)

@@ -51,13 +51,13 @@ def load(
         raise ValueError(f"byte {start} begins neither a zip archive nor torch's older format")
 
 
-class _Loaded(NamedTuple):
+class _LoadedFile(NamedTuple):
     tree: Any
     notes: Notes
     unpickler: RecordingUnpickler
 
 
-def _warn_if_hollow(path: str, loaded: _Loaded) -> None:
+def _warn_if_hollow(path: str, loaded: _LoadedFile) -> None:
     """A module is read as its parameters and buffers, so one that keeps its state elsewhere leaves nothing."""
     leaves = optree.tree_leaves(loaded.tree, none_is_leaf=True, namespace=NAMESPACE)
     classes = [name for name in loaded.unpickler.classes if not name.startswith(("collections.", "builtins."))]
@@ -79,7 +79,7 @@ class _BoundedBuffer(io.BufferedReader):
         return super().read(size)
 
 
-def _load_zip(reading: Reading, file: OpenedFile, window: RangeStream, special: Special | None) -> _Loaded:
+def _load_zip(reading: Reading, file: OpenedFile, window: RangeStream, special: Special | None) -> _LoadedFile:
     # Of two members with one name, the later is the one that was added to replace the other.
     infos = list({info.filename: info for info in zip_archives.directory(window)}.values())
     names = {info.filename.partition("/")[2] for info in infos}
@@ -93,7 +93,7 @@ def _load_zip(reading: Reading, file: OpenedFile, window: RangeStream, special: 
     data = members["data.pkl"].read()
     recorder = RecordingUnpickler(io.BytesIO(data))
     tree, notes = plain(recorder.load(), len(data), lambda key: members[f"data/{key}"], special)
-    return _Loaded(regrouped(tree, members[NOTE].read() if NOTE in members else None), notes, recorder)
+    return _LoadedFile(regrouped(tree, members[NOTE].read() if NOTE in members else None), notes, recorder)
 
 
 def below_root(file: OpenedFile, members: dict[str, Extent]) -> dict[str, Extent]:
@@ -104,7 +104,7 @@ def below_root(file: OpenedFile, members: dict[str, Extent]) -> dict[str, Extent
     return found
 
 
-def _load_older(reading: Reading, file: OpenedFile, window: RangeStream, special: Special | None) -> _Loaded:
+def _load_older(reading: Reading, file: OpenedFile, window: RangeStream, special: Special | None) -> _LoadedFile:
     """Five pickles, then each storage after its length. The bytes are little-endian on every machine."""
     stream = _BoundedBuffer(window)
     for _ in ("magic number", "version", "system"):
@@ -121,4 +121,4 @@ def _load_older(reading: Reading, file: OpenedFile, window: RangeStream, special
         position += 8 + extents[key].size
     file.require_range(0, position)
     reading.extents += extents.values()
-    return _Loaded(*plain(record, stream.tell(), extents.__getitem__, special), recorder)
+    return _LoadedFile(*plain(record, stream.tell(), extents.__getitem__, special), recorder)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from treeckpt.errors import UnsupportedLeafError, listed, shown
-from treeckpt.formats.arrays import Mosaic, Piece
+from treeckpt.formats.arrays import Piece, PiecewiseArray
 from treeckpt.formats.exports.optimizers import state_dict_routes
 from treeckpt.formats.files import damaged, mixed, unsupported
 from treeckpt.formats.rank_files import PerFile, collapsed, columns
@@ -108,7 +108,7 @@ class _ExpertTensor(NamedTuple):
     whole: Shape
 
 
-class MergedExpertArray(Mosaic):
+class MergedExpertArray(PiecewiseArray):
     expert: str
     """The key of the expert tensor that it is laid out as. An export needs that for a slot with only an index."""
 

@@ -140,7 +140,7 @@ def _world_size(folder: str, names: list[re.Match[str]], stated: int | None) -> 
 
 
 @dataclass
-class _Series:
+class _FileSeries:
     """Files whose names differ only in one number, which lies between `before` and `after`."""
 
     before: str
@@ -161,13 +161,13 @@ class _Series:
         return f"{self.before}{number:0{min(map(len, self.numbers))}d}{self.after}"
 
 
-def _series_in(names: Sequence[str]) -> Iterator[_Series]:
+def _series_in(names: Sequence[str]) -> Iterator[_FileSeries]:
     """The series that may be rank files. A name with several numbers is in the series that is likeliest for it."""
-    found: dict[tuple[str, str], _Series] = {}
+    found: dict[tuple[str, str], _FileSeries] = {}
     for name in filter(_TORCH_NAME.fullmatch, names):
         for number in re.finditer(r"[0-9]+", name):
             around = name[: number.start()], name[number.end() :]
-            found.setdefault(around, _Series(*around, [])).numbers.append(number[0])
+            found.setdefault(around, _FileSeries(*around, [])).numbers.append(number[0])
     likely = (series for series in found.values() if series.says_rank or min(map(int, series.numbers)) <= 1)
     taken: set[str] = set()
     for series in sorted(likely, key=lambda one: (one.says_rank, len(one.numbers), len(one.before)), reverse=True):
@@ -192,13 +192,13 @@ def _other_checkpoint(reading: Reading, folder: str) -> Checkpoint | None:
     return merged_checkpoint(reading, folder, {"": next(iter(sets.values()))} if len(sets) == 1 else sets, {})
 
 
-def _largest_mesh(reading: Reading, folder: str, series: _Series) -> int:
+def _largest_mesh(reading: Reading, folder: str, series: _FileSeries) -> int:
     """The second file is asked too, so that damage to the first is reported as that."""
     paths = (f"{folder}/{series.before}{number}{series.after}" for number in series.numbers[:2])
     return next(filter(None, map(partial(mesh_ranks, reading), paths)), 0)
 
 
-def _rank_files(folder: str, series: _Series, mesh: int, fewest: int) -> RankFiles:
+def _rank_files(folder: str, series: _FileSeries, mesh: int, fewest: int) -> RankFiles:
     numbers = sorted(map(int, series.numbers))
     stated = _STATED_SIZE.search(series.before + series.numbers[0] + series.after)
     # Ranks count from 0. Other numbers count from 1 if that leaves no file missing.

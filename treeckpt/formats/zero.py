@@ -15,7 +15,7 @@ import torch
 
 from treeckpt.errors import CheckpointNotFoundError, listed, shown, warn
 from treeckpt.formats import torch_file
-from treeckpt.formats.arrays import FileArray, Mosaic, Piece, checked_shape, naturals
+from treeckpt.formats.arrays import FileArray, Piece, PiecewiseArray, checked_shape, naturals
 from treeckpt.formats.files import Reading, damaged, mixed, parsing, unsupported
 from treeckpt.formats.rank_files import PerFile, collapsed, columns, same
 from treeckpt.layout.box import Shape, flat_boxes
@@ -190,7 +190,7 @@ def _client_state(models: PerFile) -> dict[str, Any]:
     return client
 
 
-def _model(reading: Reading, save: _ZeroSave, masters: dict[str, Mosaic]) -> dict[str, Any]:
+def _model(reading: Reading, save: _ZeroSave, masters: dict[str, PiecewiseArray]) -> dict[str, Any]:
     first, listing = save.models.first, save.models.file()
     module, whole = first["module"], dict(masters)
     if save.stage_3:
@@ -231,7 +231,7 @@ def _place(value: Any) -> Hashable:
     return (value.extent, value.offset, value.shape, value.strides) if isinstance(value, FileArray) else id(value)
 
 
-def _require_rounding(save: _ZeroSave, master: Mosaic, rounded: LazyArray) -> None:
+def _require_rounding(save: _ZeroSave, master: PiecewiseArray, rounded: LazyArray) -> None:
     """Stages 1 and 2 save each weight twice, which shows files of two runs that agree in all else."""
     limits = torch.finfo(rounded.dtype)
     if rounded.shape != master.shape:
@@ -279,13 +279,13 @@ def _slot(group: _FlatGroup, slot: str, values: PerFile) -> dict[str, Any] | Non
     return group.parameters(values) if is_flat and group.misfit(values) is None else None
 
 
-def _groups_of(save: _ZeroSave) -> tuple[list[_FlatGroup], dict[str, Mosaic]]:
+def _groups_of(save: _ZeroSave) -> tuple[list[_FlatGroup], dict[str, PiecewiseArray]]:
     """The flat groups of a save, and its master weights."""
     states, listing = save.optimizers.at("optimizer_state_dict"), save.models.file()
     weights = states.at("fp32_flat_groups" if save.stage_3 else "single_partition_of_fp32_groups")
     all_shapes, all_gaps = save.models.first["param_shapes"], states.first.get("param_alignment_paddings")
     PerFile({listing: all_shapes} | weights).map(len).agreed("the number of parameter groups")
-    groups, masters = [], dict[str, Mosaic]()
+    groups, masters = [], dict[str, PiecewiseArray]()
     for number, shapes in enumerate(all_shapes):
         length = None if save.stage_3 else max(map(len, weights.at(number).values()))
         group = _FlatGroup(listing, shapes, save.world_size, length, all_gaps[number] if all_gaps else ())
@@ -349,12 +349,15 @@ class _FlatGroup:
                 return file
         return None
 
-    def parameters(self, partitions: PerFile) -> dict[str, Mosaic]:
+    def parameters(self, partitions: PerFile) -> dict[str, PiecewiseArray]:
         if file := self.misfit(partitions):
             reason = f"has a partition that does not fit the parameters in {shown(self._listing)}"
             raise damaged(file, f"{reason} on {self._world_size} ranks. Are they from different saves?")
         dtype, flats = partitions.first.dtype_name, list(partitions.values())
-        return {name: Mosaic(shape, dtype, partial(self._pieces, name, flats)) for name, shape in self.shapes.items()}
+        return {
+            name: PiecewiseArray(shape, dtype, partial(self._pieces, name, flats))
+            for name, shape in self.shapes.items()
+        }
 
     def require_recorded(self, slices: PerFile) -> None:
         """Stages 1 and 2 record what each rank holds, which shows a renamed file or another order of parameters."""

@@ -12,7 +12,7 @@ from treeckpt.inspection.outline import OutlineRow, outline
 from treeckpt.inspection.pictures import bar_chart, box_map, heat_map, rank_colour
 from treeckpt.inspection.placement import RankedBoxes, written
 from treeckpt.inspection.run import RunOverview, RunStats
-from treeckpt.inspection.summary import Summary, TreeSummary, array_title, leaf_facts
+from treeckpt.inspection.summary import CheckpointSummary, TreeSummary, array_title, leaf_facts
 from treeckpt.inspection.tables import figures, table_of
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray, described
@@ -27,7 +27,7 @@ _WRITERS, _HOLDERS = "which rank wrote which box", "which rank holds which box"
 
 def view(thing: object) -> str:
     if isinstance(thing, Checkpoint):
-        return tree(Summary(thing))
+        return tree(CheckpointSummary(thing))
     if isinstance(thing, TreeSummary):
         return tree(thing)
     if isinstance(thing, LazyArray):

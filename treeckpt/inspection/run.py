@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from treeckpt.errors import CheckpointChangedError, CheckpointError, CheckpointNotFoundError
 from treeckpt.inspection.roles import optimizer_state_paths
-from treeckpt.inspection.summary import Summary
+from treeckpt.inspection.summary import CheckpointSummary
 from treeckpt.storage import Storage
 from treeckpt.store.steps import StoredRun
 from treeckpt.tree.globs import Globs, globs_in, matchers_of, require_matches
@@ -26,8 +26,8 @@ class StepRecord:
     """One step of a run. Only a committed one has the fields after `error`.
 
     Attributes:
-        totals: What `Summary.totals` gives.
-        facts: What `Summary.facts` gives.
+        totals: What `CheckpointSummary.totals` gives.
+        facts: What `CheckpointSummary.facts` gives.
         metrics: The numbers that were saved with it.
         metadata: Its other metadata, as text.
     """
@@ -127,7 +127,7 @@ def _require_matches_in_some_step(run: StoredRun, globs: Sequence[Globs]) -> Non
 def _record(run: StoredRun, step: int) -> StepRecord:
     folder = run.folders[step]
     try:
-        summary = Summary(run.open(step))
+        summary = CheckpointSummary(run.open(step))
         totals, facts = summary.totals(), summary.facts()
     except CheckpointError as error:
         return _failure(step, folder, error)

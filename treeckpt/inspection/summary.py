@@ -119,7 +119,7 @@ class TreeSummary(Viewed):
         return "objects", _with_the_rest_counted(inner[:most], len(inner))
 
 
-class Summary(TreeSummary):
+class CheckpointSummary(TreeSummary):
     """The totals of a checkpoint, with what it says of itself."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:

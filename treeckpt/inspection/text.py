@@ -11,7 +11,7 @@ from treeckpt.inspection.outline import OutlineRow, outline
 from treeckpt.inspection.placement import written
 from treeckpt.inspection.run import RunOverview, RunStats
 from treeckpt.inspection.run_tables import overview_table, stats_table
-from treeckpt.inspection.summary import Summary, TreeSummary, array_title, leaf_facts
+from treeckpt.inspection.summary import CheckpointSummary, TreeSummary, array_title, leaf_facts
 from treeckpt.inspection.tables import ResultTable, TableRow, Tone, figures, table_of
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray, described
@@ -28,7 +28,7 @@ class TextLine(NamedTuple):
 
 def view(thing: object) -> list[TextLine]:
     if isinstance(thing, Checkpoint):
-        return tree(Summary(thing))
+        return tree(CheckpointSummary(thing))
     if isinstance(thing, TreeSummary):
         return tree(thing)
     if isinstance(thing, LazyArray):

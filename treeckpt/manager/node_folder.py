@@ -12,12 +12,12 @@ from treeckpt.manager.folder import Folder, score_in
 from treeckpt.manager.pruning import Pruner
 from treeckpt.peers.recovery import PathInRun, what_is_missing
 from treeckpt.peers.survey import (
-    Holding,
-    Holdings,
+    Inventories,
+    NodeInventory,
     choose_run,
     dead_attempts,
     find_nodes,
-    holding_at,
+    inventory_at,
     newest_save,
     next_origin,
 )
@@ -70,11 +70,11 @@ class NodeFolder(Folder):
 
     def survey(self, exchange: Exchange) -> None:
         self.acts_for_node = exchange.rank in find_nodes(exchange, self.storage)
-        report: dict[int, Holding] | None = None
+        report: dict[int, NodeInventory] | None = None
         if self.acts_for_node:
             report = {}
             with contextlib.suppress(StorageError):  # A node whose disk has failed holds nothing.
-                report = {step: holding_at(self.at(step)) for step in super().numbered()}
+                report = {step: inventory_at(self.at(step)) for step in super().numbered()}
         self._origin, self._steps = exchange.agree(report, self._judge)
 
     def numbered(self) -> list[int]:
@@ -137,7 +137,7 @@ class NodeFolder(Folder):
             return f"{path} has too few copies left: {known.reason}"
         if known.kind == "whole" and known.attempt is not None:
             # A node that was away may have nothing there, or an earlier save of the same step.
-            saved = holding_at(self.at(step)).saved
+            saved = inventory_at(self.at(step)).saved
             if saved is None or saved.attempt != known.attempt:
                 return f"{path} lacks the latest save of this step, which only other nodes hold."
         return None
@@ -152,27 +152,27 @@ class NodeFolder(Folder):
         """Keep up with this job's own saving and pruning. Another thread may be reading the steps."""
         self._steps = self._steps | {step: StepOnNodes(kind)}
 
-    def _judge(self, reports: list[dict[int, Holding] | None]) -> tuple[Origin, dict[int, StepOnNodes]]:
+    def _judge(self, reports: list[dict[int, NodeInventory] | None]) -> tuple[Origin, dict[int, StepOnNodes]]:
         by_node = {rank: report for rank, report in enumerate(reports) if report is not None}
         run = choose_run(self.storage.path, (report.values() for report in by_node.values()), self._backing)
-        by_step: dict[int, dict[int, Holding]] = {}
+        by_step: dict[int, dict[int, NodeInventory]] = {}
         for rank, report in by_node.items():
-            for step, holding in report.items():
-                by_step.setdefault(step, {})[rank] = holding
+            for step, inventory in report.items():
+                by_step.setdefault(step, {})[rank] = inventory
         origin = next_origin(
-            run, (holding for report in by_node.values() for holding in report.values()), self._backing
+            run, (inventory for report in by_node.values() for inventory in report.values()), self._backing
         )
-        return origin, {step: self._judge_step(holdings, run) for step, holdings in by_step.items()}
+        return origin, {step: self._judge_step(inventories, run) for step, inventories in by_step.items()}
 
-    def _judge_step(self, holdings: Holdings, run: str | None) -> StepOnNodes:
-        dead = dead_attempts(holdings)
-        if (found := newest_save(holdings, run)) is not None:
+    def _judge_step(self, inventories: Inventories, run: str | None) -> StepOnNodes:
+        dead = dead_attempts(inventories)
+        if (found := newest_save(inventories, run)) is not None:
             attempt = found.saved.attempt
             reason = f"{what_is_missing(found)}." if found.missing else self._damaged.get(attempt, "")
             return StepOnNodes("broken" if reason else "whole", reason, attempt, found.saved.metadata, dead)
-        if any(holding.saved is not None for holding in holdings.values()):
+        if any(inventory.saved is not None for inventory in inventories.values()):
             return StepOnNodes("foreign")
-        faults = [holding.fault for holding in holdings.values() if holding.fault is not None]
+        faults = [inventory.fault for inventory in inventories.values() if inventory.fault is not None]
         return StepOnNodes("broken", faults[0]) if faults else StepOnNodes("unfinished", dead=dead)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treeckpt.errors import CheckpointChangedError, CorruptCheckpointError, listed, shown
 from treeckpt.peers.links import PeerLinks
 from treeckpt.peers.storage import PooledStorage
-from treeckpt.peers.survey import FoundSave, Holding, choose_run, find_nodes, holding_at, newest_save
+from treeckpt.peers.survey import FoundSave, NodeInventory, choose_run, find_nodes, inventory_at, newest_save
 from treeckpt.ranks.exchange import Exchange
 from treeckpt.storage import Storage
 from treeckpt.store.commit import read_manifest
@@ -45,28 +45,32 @@ def open_on_nodes(storage: Storage, exchange: Exchange, run: str | None) -> tupl
     Without a `run`, it is that of most nodes. If files are missing, every rank raises the same error.
     """
     nodes = find_nodes(exchange, storage)
-    recovery = agree_on_recovery(storage, exchange, holding_at(storage) if exchange.rank in nodes else None, run)
+    recovery = agree_on_recovery(storage, exchange, inventory_at(storage) if exchange.rank in nodes else None, run)
     if recovery is None:
         return None
     links = exchange.resources.enter_context(PeerLinks(exchange, storage))
     return PooledStorage(storage, links, exchange.rank, recovery.manifest, recovery.locations, nodes), recovery
 
 
-def agree_on_recovery(storage: Storage, exchange: Exchange, own: Holding | None, run: str | None) -> Recovery | None:
+def agree_on_recovery(
+    storage: Storage, exchange: Exchange, own: NodeInventory | None, run: str | None
+) -> Recovery | None:
     """Each node's first rank reports what it holds, and one of them then sends the manifest."""
     chosen: list[FoundSave] = []
     warnings: list[str] = []
 
-    def choose(reports: list[Holding | None]) -> int | None:
-        holdings = {rank: holding for rank, holding in enumerate(reports) if holding is not None}
-        ours = choose_run(storage.path, ([holding] for holding in holdings.values())) if run is None else run
-        found = newest_save(holdings, ours)
+    def choose(reports: list[NodeInventory | None]) -> int | None:
+        inventories = {rank: inventory for rank, inventory in enumerate(reports) if inventory is not None}
+        ours = choose_run(storage.path, ([inventory] for inventory in inventories.values())) if run is None else run
+        found = newest_save(inventories, ours)
         if found is None:
-            for rank, holding in holdings.items():
-                if holding.fault is not None:
-                    raise CorruptCheckpointError(f"No node has a sound {MANIFEST}. On rank {rank}: {holding.fault}")
+            for rank, inventory in inventories.items():
+                if inventory.fault is not None:
+                    raise CorruptCheckpointError(f"No node has a sound {MANIFEST}. On rank {rank}: {inventory.fault}")
             return None
-        strangers = [rank for rank, (saved, *_) in holdings.items() if saved is not None and saved.origin.run != ours]
+        strangers = [
+            rank for rank, (saved, *_) in inventories.items() if saved is not None and saved.origin.run != ours
+        ]
         if strangers and run is None:
             warnings.append(
                 f"The folders of {numbered('rank', strangers)} hold another run's checkpoint than most nodes have at "

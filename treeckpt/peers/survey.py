@@ -38,7 +38,7 @@ class SaveSummary(NamedTuple):
     metadata: Any
 
 
-class Holding(NamedTuple):
+class NodeInventory(NamedTuple):
     """What one node has at one path.
 
     Attributes:
@@ -56,7 +56,7 @@ class Holding(NamedTuple):
     in_use: frozenset[str]
 
 
-Holdings = Mapping[int, Holding]
+Inventories = Mapping[int, NodeInventory]
 """What each node has at one path, by the node's first rank."""
 
 
@@ -87,7 +87,7 @@ def _folder_identity(path: str) -> str:
     return digest(os.fsencode(f"{machine} {status.st_dev} {status.st_ino} {Path(path).relative_to(existing)}"))
 
 
-def holding_at(storage: Storage) -> Holding:
+def inventory_at(storage: Storage) -> NodeInventory:
     """Look at this node's folder. A disk that fails makes the node hold less, and does not stop the others."""
     saved, places, fault = None, None, None
     shares: dict[str, dict[int, frozenset[str]]] = {}
@@ -107,7 +107,7 @@ def holding_at(storage: Storage) -> Holding:
         in_use.add(saved.attempt)
         if places is None and saved.attempt in shares:  # An ordinary checkpoint has all of its files in one folder.
             shares[saved.attempt] = dict.fromkeys(range(saved.world_size), frozenset())
-    return Holding(saved, place_of(storage) in (places or ()), fault, shares, frozenset(in_use))
+    return NodeInventory(saved, place_of(storage) in (places or ()), fault, shares, frozenset(in_use))
 
 
 def summary_at(storage: Storage) -> tuple[SaveSummary | None, list[str] | None]:
@@ -140,22 +140,22 @@ def _shares_in(storage: Storage, attempt: str, ranks: list[int]) -> dict[int, fr
     return shares
 
 
-def choose_run(path: str, by_node: Iterable[Iterable[Holding]], backing: str | None = None) -> str | None:
-    """The run that most nodes saved last, or `None` if they have none. `by_node` has each node's holdings.
+def choose_run(path: str, by_node: Iterable[Iterable[NodeInventory]], backing: str | None = None) -> str | None:
+    """The run that most nodes saved last, or `None` if they have none. `by_node` has each node's inventories.
 
     A manager with a `backing` passes over the runs that had another.
     """
-    latest: list[Holding] = []
-    for holdings in by_node:
+    latest: list[NodeInventory] = []
+    for inventories in by_node:
         eligible = [
-            holding
-            for holding in holdings
-            if holding.saved is not None and (backing is None or holding.saved.origin.backing in (None, backing))
+            inventory
+            for inventory in inventories
+            if inventory.saved is not None and (backing is None or inventory.saved.origin.backing in (None, backing))
         ]
         if eligible:
-            latest.append(max(eligible, key=lambda holding: _origin(holding).order))
-    votes = Counter(_origin(holding).run for holding in latest)
-    at_home = Counter(_origin(holding).run for holding in latest if holding.is_at_home)
+            latest.append(max(eligible, key=lambda inventory: _origin(inventory).order))
+    votes = Counter(_origin(inventory).run for inventory in latest)
+    at_home = Counter(_origin(inventory).run for inventory in latest if inventory.is_at_home)
     best = max(((count, at_home[run]) for run, count in votes.items()), default=None)
     tied = [origin for origin in map(_origin, latest) if (votes[origin.run], at_home[origin.run]) == best]
     runs = {origin.run for origin in tied}
@@ -169,14 +169,14 @@ def choose_run(path: str, by_node: Iterable[Iterable[Holding]], backing: str | N
     return max(tied, key=lambda origin: origin.order).run if tied else None
 
 
-def _origin(holding: Holding) -> Origin:
-    assert holding.saved is not None
-    return holding.saved.origin
+def _origin(inventory: NodeInventory) -> Origin:
+    assert inventory.saved is not None
+    return inventory.saved.origin
 
 
-def next_origin(run: str | None, holdings: Iterable[Holding], backing: str | None) -> Origin:
+def next_origin(run: str | None, inventories: Iterable[NodeInventory], backing: str | None) -> Origin:
     """For a new save of a run, or of a new one. It comes after all that the nodes hold, whatever the clocks say."""
-    after = max((holding.saved.origin.order for holding in holdings if holding.saved is not None), default=0)
+    after = max((inventory.saved.origin.order for inventory in inventories if inventory.saved is not None), default=0)
     return Origin(secrets.token_hex(8) if run is None else run, max(after + 1, time.time_ns() // 1000), backing)
 
 
@@ -195,16 +195,18 @@ class FoundSave(NamedTuple):
     missing: dict[int, frozenset[str]]
 
 
-def newest_save(holdings: Holdings, run: str | None) -> FoundSave | None:
+def newest_save(inventories: Inventories, run: str | None) -> FoundSave | None:
     """The last save of a run that any node has committed. Nodes that missed its commit still have its files."""
-    named = [(saved, rank) for rank, (saved, *_) in holdings.items() if saved is not None and saved.origin.run == run]
+    named = [
+        (saved, rank) for rank, (saved, *_) in inventories.items() if saved is not None and saved.origin.run == run
+    ]
     if not named:
         return None
     saved, sender = max(named, key=lambda pair: pair[0].origin.order)
     locations: list[list[int]] = [[] for _ in range(saved.world_size)]
     lacking: dict[int, frozenset[str]] = {}
-    for node, holding in holdings.items():
-        for rank, absent in holding.shares.get(saved.attempt, {}).items():
+    for node, inventory in inventories.items():
+        for rank, absent in inventory.shares.get(saved.attempt, {}).items():
             if rank < saved.world_size:
                 locations[rank].append(node)
                 lacking[rank] = lacking.get(rank, absent) & absent
@@ -212,9 +214,9 @@ def newest_save(holdings: Holdings, run: str | None) -> FoundSave | None:
     return FoundSave(saved, sender, locations, missing)
 
 
-def dead_attempts(holdings: Holdings) -> list[str]:
+def dead_attempts(inventories: Inventories) -> list[str]:
     """The attempts that no live process is writing, and that never got as far as a commit on any node."""
-    if any(holding.fault is not None for holding in holdings.values()):
+    if any(inventory.fault is not None for inventory in inventories.values()):
         return []
-    in_use = {attempt for holding in holdings.values() for attempt in holding.in_use}
-    return sorted({attempt for holding in holdings.values() for attempt in holding.shares} - in_use)
+    in_use = {attempt for inventory in inventories.values() for attempt in inventory.in_use}
+    return sorted({attempt for inventory in inventories.values() for attempt in inventory.shares} - in_use)

@@ -32,7 +32,7 @@ class FoundByRank0(NamedTuple):
     findings: Findings | None = None
 
 
-class Opener:
+class CollectiveOpener:
     """Rank 0 calls `look` in a round of the exchange, and every rank then calls `checkpoint` with the answer.
 
     Attributes:
@@ -103,7 +103,7 @@ class Opener:
 def open_on_all_ranks(path: PathLike, exchange: Exchange, options: Options, format: str | None = None) -> Checkpoint:
     """What `treeckpt.open` gives, for a caller that is in an exchange with the other ranks."""
     storage = storage_at(path, options)
-    opener = Opener(path, storage, exchange, format)
+    opener = CollectiveOpener(path, storage, exchange, format)
 
     def look(paths: list[str]) -> FoundByRank0 | None:
         same_everywhere(paths, "the path")

@@ -28,7 +28,7 @@ Copy = tuple[LazyArray, Box, torch.Tensor]  # A box of a source, and the view th
 _ALIGNMENT = 16
 
 
-class Need(NamedTuple):
+class WantedPart(NamedTuple):
     """A rank wants a `part` of a `block` of the array at `path`, as `dtype`. `stored_bytes` is the block's size."""
 
     path: str
@@ -47,7 +47,7 @@ class SharedBlock(NamedTuple):
 
     reader: int
     box: Box
-    wanted_by: dict[Need, Ranks]
+    wanted_by: dict[WantedPart, Ranks]
 
 
 class SharedReads:
@@ -59,7 +59,7 @@ class SharedReads:
         self._exchange, self._group, self._paths, self._options = exchange, group, paths, options
         self._rounds: list[list[SharedBlock]] = []
         """The blocks that this rank has a part in, for every round of all the ranks."""
-        self._copies: dict[Need, Copy] = {}
+        self._copies: dict[WantedPart, Copy] = {}
         self._failures: list[Exception] = []
 
     @staticmethod
@@ -75,12 +75,12 @@ class SharedReads:
     def own_share(self, copies: list[Copy]) -> list[Copy]:
         """The copies that no other rank has a part in. `pass_on` makes the rest."""
         own = [copy for copy in copies if id(copy[0]) not in self._paths]
-        needs: dict[Need, Copy] = {}
+        needs: dict[WantedPart, Copy] = {}
         for source, box, view in copies:
             if (path := self._paths.get(id(source))) is not None:
                 for block, part in _blocks_around(source, box):
                     copy = source, part, view.detach()[part.within(box).slices]
-                    need = Need(path, block, part, dtype_name(view.dtype), block.size * source.itemsize)
+                    need = WantedPart(path, block, part, dtype_name(view.dtype), block.size * source.itemsize)
                     if needs.setdefault(need, copy) is not copy:
                         own.append(copy)
         decide = partial(_plan_rounds, self._options.max_inflight_bytes)
@@ -99,7 +99,7 @@ class SharedReads:
         for blocks in self._rounds:
             uninterrupted(partial(self._pass_round, blocks, self._read(blocks, device), buffer))
 
-    def _needs_handled(self, block: SharedBlock) -> list[Need]:
+    def _needs_handled(self, block: SharedBlock) -> list[WantedPart]:
         """The parts of a block that this rank sends or receives."""
         return [need for need in block.wanted_by if block.reader == self._exchange.rank or need in self._copies]
 
@@ -192,11 +192,11 @@ def _bytes_of(view: torch.Tensor) -> torch.Tensor:
     return view.as_strided((view.numel(),), (1,)).view(torch.uint8)
 
 
-def _aligned(need: Need) -> int:
+def _aligned(need: WantedPart) -> int:
     return need.nbytes + -need.nbytes % _ALIGNMENT
 
 
-def _cut_off(buffer: torch.Tensor, need: Need) -> tuple[torch.Tensor, torch.Tensor]:
+def _cut_off(buffer: torch.Tensor, need: WantedPart) -> tuple[torch.Tensor, torch.Tensor]:
     """A tensor for a need at the start of a buffer, and the rest of the buffer."""
     return buffer[: need.nbytes].view(torch_dtype(need.dtype)).view(need.part.shape), buffer[_aligned(need) :]
 
@@ -206,7 +206,7 @@ def _plan_rounds(limit: int, ranks: list[tuple[bytes, None]]) -> list[list[Share
     cohorts: dict[bytes, list[int]] = {}
     for rank, (needs, _) in enumerate(ranks):
         cohorts.setdefault(needs, []).append(rank)
-    by_block: dict[tuple[str, Box], dict[Need, list[bytes]]] = {}
+    by_block: dict[tuple[str, Box], dict[WantedPart, list[bytes]]] = {}
     for needs in cohorts:
         for need in pickle.loads(needs):
             by_block.setdefault((need.path, need.block), {}).setdefault(need, []).append(needs)

@@ -18,7 +18,7 @@ from treeckpt.live.nodes.containers import PerRankNode
 from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import Exchange, same_everywhere
-from treeckpt.restoring.opening import FoundByRank0, Opener
+from treeckpt.restoring.opening import CollectiveOpener, FoundByRank0
 from treeckpt.storage import storage_at
 from treeckpt.store.parts import only_a_part
 from treeckpt.tree.checkpoint import Checkpoint
@@ -106,8 +106,8 @@ class RestoreCall(NamedTuple):
     held: Keys
 
 
-class Opening(NamedTuple):
-    """The answer: what rank 0 has found at the path, and all ranks' keys. Ranks with like templates share `wanted`."""
+class RestoreCallAnswer(NamedTuple):
+    """What rank 0 has found at the path, and all ranks' keys. Ranks with like templates share `wanted`."""
 
     found: FoundByRank0 | None
     wanted: list[Keys]
@@ -125,18 +125,18 @@ def open_source(
     wanted = {node.path: next(iter(node.children)) for node in template.nodes_of(PerRankNode)}
     if isinstance(given, str | os.PathLike):
         storage = storage_at(given, options)
-        opener = Opener(given, storage, exchange)
-        opening = exchange.agree(RestoreCall(call, opener.name, wanted, {}), partial(_open, opener))
-        source = source_of(opener.checkpoint(opening.found), exchange.rank, at)
+        opener = CollectiveOpener(given, storage, exchange)
+        answer = exchange.agree(RestoreCall(call, opener.name, wanted, {}), partial(_open, opener))
+        source = source_of(opener.checkpoint(answer.found), exchange.rank, at)
         source = replace(source, common=source.entries, warnings=opener.warnings)
     else:
         source = source_of(given, exchange.rank, at)
         held: Keys = {path: set(v) for path, (_, v) in source.entries.items() if isinstance(v, ByRank) and len(v) == 1}
-        opening = exchange.agree(RestoreCall(call, None, wanted, held), partial(_open, None))
-    return _with_own_values(source, template, opening, exchange, read)
+        answer = exchange.agree(RestoreCall(call, None, wanted, held), partial(_open, None))
+    return _with_own_values(source, template, answer, exchange, read)
 
 
-def _open(opener: Opener | None, ranks: list[RestoreCall]) -> Opening:
+def _open(opener: CollectiveOpener | None, ranks: list[RestoreCall]) -> RestoreCallAnswer:
     same_everywhere([rank.call for rank in ranks], "the call")
     same_everywhere([rank.path for rank in ranks], "the path")
     wanted: dict[tuple[str | None, ...], Keys] = {}
@@ -147,7 +147,7 @@ def _open(opener: Opener | None, ranks: list[RestoreCall]) -> Opening:
             alike.setdefault(path, set()).add(key)
         for path, keys in rank.held.items():
             held.setdefault(path, set()).update(keys)
-    return Opening(None if opener is None else opener.look(), list(wanted.values()), held)
+    return RestoreCallAnswer(None if opener is None else opener.look(), list(wanted.values()), held)
 
 
 def _below(source: Source, prefix: str) -> Source:
@@ -174,7 +174,9 @@ def _below(source: Source, prefix: str) -> Source:
     )
 
 
-def _with_own_values(source: Source, template: Capture, opening: Opening, exchange: Exchange, read: bool) -> Source:
+def _with_own_values(
+    source: Source, template: Capture, answer: RestoreCallAnswer, exchange: Exchange, read: bool
+) -> Source:
     declared = {node.path: node for node in template.nodes_of(PerRankNode)}
     values: dict[str, Any] = {}
     drifted = field_by_path(source.notes, DRIFTED)
@@ -202,8 +204,8 @@ def _with_own_values(source: Source, template: Capture, opening: Opening, exchan
                 same = wanted >= value.keys()
             else:
                 key = next(iter(node.children))
-                wanted = {key for keys in opening.wanted for above in _innermost(path, keys) for key in keys[above]}
-                same = wanted == opening.held.get(path, set()) | value.keys()
+                wanted = {key for keys in answer.wanted for above in _innermost(path, keys) for key in keys[above]}
+                same = wanted == answer.held.get(path, set()) | value.keys()
             if same and key in value:
                 values[path] = loaded_tree(value[key])
                 if node is None or node.value.key is None:

@@ -28,11 +28,11 @@ from treeckpt.peers.links import PeerLinks
 from treeckpt.peers.placement import CopyPlan, plan_copies
 from treeckpt.peers.storage import PeerStorage
 from treeckpt.peers.survey import (
-    Holding,
+    NodeInventory,
     choose_run,
     dead_attempts,
     find_nodes,
-    holding_at,
+    inventory_at,
     next_origin,
     place_of,
     ranks_by_first,
@@ -72,10 +72,10 @@ def prepare_nodes(
 ) -> NodesBeforeSave:
     """See what the nodes have at the path, and make room. Without an `origin`, the save follows the one there."""
 
-    def judge(reports: list[tuple[Holding, bool] | None]) -> NodesBeforeSave:
-        holdings = {rank: report[0] for rank, report in enumerate(reports) if report is not None}
-        for rank, holding in holdings.items():
-            if holding.saved is not None and not overwrite:
+    def judge(reports: list[tuple[NodeInventory, bool] | None]) -> NodesBeforeSave:
+        inventories = {rank: report[0] for rank, report in enumerate(reports) if report is not None}
+        for rank, inventory in inventories.items():
+            if inventory.saved is not None and not overwrite:
                 raise CheckpointExistsError(
                     f"{storage.path} holds a checkpoint, on the node of rank {rank}. Pass overwrite=True to replace it."
                 )
@@ -83,13 +83,13 @@ def prepare_nodes(
             raise CheckpointNotFoundError(f"No node has a checkpoint at {needed_base.path}, which is to be the base.")
         run = None
         with contextlib.suppress(CheckpointError):  # Whichever run was there, this save replaces it on every node.
-            run = choose_run(storage.path, ([holding] for holding in holdings.values()))
-        own = origin or next_origin(run, holdings.values(), None)
-        attempts = sorted({attempt for holding in holdings.values() for attempt in holding.shares})
-        return NodesBeforeSave(own, attempts, dead_attempts(holdings))
+            run = choose_run(storage.path, ([inventory] for inventory in inventories.values()))
+        own = origin or next_origin(run, inventories.values(), None)
+        attempts = sorted({attempt for inventory in inventories.values() for attempt in inventory.shares})
+        return NodesBeforeSave(own, attempts, dead_attempts(inventories))
 
     is_first = exchange.rank in find_nodes(exchange, storage)
-    report = (holding_at(storage), needed_base is None or needed_base.exists(MANIFEST)) if is_first else None
+    report = (inventory_at(storage), needed_base is None or needed_base.exists(MANIFEST)) if is_first else None
     before = exchange.agree(report, judge)
     if is_first and before.dead:
         with contextlib.suppress(StorageError):  # The commit tries again, and warns of what it cannot remove.

@@ -39,7 +39,7 @@ from treeckpt.saving.description import (
     values_of,
 )
 from treeckpt.saving.outcome import Participant
-from treeckpt.saving.plan import Cohort, Contents, MergedTree, SavePlan, plan_save
+from treeckpt.saving.plan import Cohort, ManifestContents, MergedTree, SavePlan, plan_save
 from treeckpt.saving.share import share_of, warnings_for
 from treeckpt.storage import PathLike, Storage, StorageError, storage_at
 from treeckpt.store.commit import (
@@ -128,7 +128,7 @@ def _subject(path: object, options: Options) -> str:
     return "local" if options.local_copies is not None and isinstance(path, str | os.PathLike) else str(path)
 
 
-class Announcement(NamedTuple):
+class StructureDigest(NamedTuple):
     """A rank's first message. `structure` is a digest of its description, and `agreement` the one it has for that."""
 
     path: str | None
@@ -140,8 +140,8 @@ class Announcement(NamedTuple):
     zero_shares: set[tuple[str, int, int]]
 
 
-class Acceptance(NamedTuple):
-    """The answer to that. Unless every rank has the same agreement, it names a new one, and who is to describe it."""
+class StructureAnswer(NamedTuple):
+    """Unless every rank has the same agreement, this names a new one, and the ranks that are to describe it."""
 
     group_numbers: dict[GroupIdentity, int]
     new_agreement: str | None = None
@@ -156,7 +156,7 @@ class RankStructure(NamedTuple):
 
 
 @dataclass
-class _Agreement:
+class _AgreedStructure:
     """What the ranks have settled for one structure, which later saves of it reuse. It holds no values."""
 
     name: str
@@ -168,7 +168,7 @@ class _Agreement:
     """Only rank 0 has this."""
 
 
-_agreements: dict[str, _Agreement] = {}
+_agreements: dict[str, _AgreedStructure] = {}
 
 
 class SaveRun:
@@ -185,7 +185,7 @@ class SaveRun:
         self.attempt: Attempt | None = None
         self._cohorts: list[tuple[list[int], Renumbering]] = []
         self._merged: MergedTree | None = None
-        self._contents: Contents | None = None
+        self._contents: ManifestContents | None = None
         self._nbytes = 0
 
     def save(self, request: SaveRequest, accepted: Callable[[], None] = lambda: None) -> None:
@@ -219,7 +219,7 @@ class SaveRun:
             work()
         self.exchange.afterwards(work)
 
-    def compare(self, accepted: Callable[[], None]) -> tuple[str, _Agreement, dict[str, Entry]]:
+    def compare(self, accepted: Callable[[], None]) -> tuple[str, _AgreedStructure, dict[str, Entry]]:
         """Agree on the tree's structure. This gives the agreement, its key, and the leaves under their final paths."""
         exchange, options, tree = self.exchange, self._options, self.request.tree
         description, boxes = describe(tree, exchange.size, options.chunk_bytes)
@@ -232,13 +232,13 @@ class SaveRun:
         name = None if agreement is None else agreement.name
         copies = options.local_copies
         path = self.request.storage.path if copies is None else None  # Each node may have a path of its own.
-        announcement = Announcement(path, options.compression, copies, structure, name, tree.groups, tree.zero_shares)
-        answer = exchange.agree(announcement, partial(self._accept, agreement))
+        message = StructureDigest(path, options.compression, copies, structure, name, tree.groups, tree.zero_shares)
+        answer = exchange.agree(message, partial(self._accept, agreement))
         accepted()
         if answer.new_agreement is not None:
             is_sender = exchange.rank in answer.senders
             uneven, compared = exchange.agree(RankStructure(pickled if is_sender else None, boxes), self._merge)
-            agreement = _Agreement(answer.new_agreement, is_sender, uneven, compared, merged=self._merged)
+            agreement = _AgreedStructure(answer.new_agreement, is_sender, uneven, compared, merged=self._merged)
         assert agreement is not None
 
         def set_apart(unit: list[Entry]) -> UndeclaredByRank:
@@ -248,7 +248,7 @@ class SaveRun:
         final = aligned(own, description, renumbering, agreement.uneven, set_apart)
         return key, agreement, tree.leaves if final is own else by_path(final)
 
-    def assign(self, key: str, agreement: _Agreement, leaves: dict[str, Entry]) -> tuple[SavePlan, str]:
+    def assign(self, key: str, agreement: _AgreedStructure, leaves: dict[str, Entry]) -> tuple[SavePlan, str]:
         """Compare the values that several ranks hold, and learn who writes what, and into which attempt."""
         synchronize((), self.request.tree.arrays())
         tokens, checksums = values_of(leaves, agreement.compared, self.request.tree.notes)
@@ -287,7 +287,7 @@ class SaveRun:
             summary = f"{storage.path} is saved, but the files that it replaces could not all be removed."
             self.warnings.append(f"{summary} {error}")
 
-    def _accept(self, agreement: _Agreement | None, ranks: list[Announcement]) -> Acceptance:
+    def _accept(self, agreement: _AgreedStructure | None, ranks: list[StructureDigest]) -> StructureAnswer:
         same_everywhere([rank.local_copies for rank in ranks], "local_copies")
         same_everywhere([rank.path for rank in ranks], "the path")
         same_everywhere([rank.compression for rank in ranks], "the compression")
@@ -301,8 +301,8 @@ class SaveRun:
             earlier = [(list(cohort.ranks), cohort.renumbering) for cohort in agreement.merged.cohorts]
             # A scheduler may have made the settings of two stages' groups equal, or different, since then.
             if earlier == self._cohorts:
-                return Acceptance(numbers)
-        return Acceptance(numbers, secrets.token_hex(8), frozenset(members[0] for members in alike.values()))
+                return StructureAnswer(numbers)
+        return StructureAnswer(numbers, secrets.token_hex(8), frozenset(members[0] for members in alike.values()))
 
     def _merge(self, ranks: list[RankStructure]) -> tuple[set[str], Compared]:
         cohorts = [
@@ -313,7 +313,7 @@ class SaveRun:
         return self._merged.uneven, self._merged.compared
 
     def _plan_and_begin(
-        self, agreement: _Agreement, ranks: list[tuple[bytes, Checksums]]
+        self, agreement: _AgreedStructure, ranks: list[tuple[bytes, Checksums]]
     ) -> tuple[SavePlan | None, str]:
         """The plan is sent only if it has changed."""
         assert agreement.merged is not None
@@ -363,7 +363,7 @@ class SaveRun:
         return None
 
 
-def _require_all_zero_shares(ranks: list[Announcement]) -> None:
+def _require_all_zero_shares(ranks: list[StructureDigest]) -> None:
     shares = set().union(*(rank.zero_shares for rank in ranks))
     for (path, size), count in Counter((path, size) for path, _, size in shares).items():
         if count != size:

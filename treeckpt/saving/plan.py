@@ -92,7 +92,7 @@ def _unpickled_plan(
     return plan
 
 
-class Contents(NamedTuple):
+class ManifestContents(NamedTuple):
     """What only rank 0 needs, for the manifest: the encoded tree, the paths of modules, and the notes."""
 
     tree: Any
@@ -201,7 +201,7 @@ class MergedTree:
 
 def plan_save(
     tree: MergedTree, values: Sequence[tuple[bytes, Checksums]], options: Options, last: SavePlan | None
-) -> tuple[SavePlan, Contents]:
+) -> tuple[SavePlan, ManifestContents]:
     """Decide which values are stored per rank, and who writes each block. This gives the manifest's contents too.
 
     `values` is what `values_of` gave on each rank. The result is the `last` plan itself if that still holds.
@@ -266,7 +266,7 @@ def plan_save(
     notes = merged([*(one.notes for one in descriptions), *({path: {CHECKSUM: found}} for path, found in unsaved)])
     for path in plan.drifted:
         notes[path] = notes.get(path, {}) | {DRIFTED: tree.claims[path][0].form.layout}
-    return plan, Contents(encoded, modules, notes)
+    return plan, ManifestContents(encoded, modules, notes)
 
 
 def _place_array(path: str, tree: MergedTree, plan: SavePlan, planner: LayoutPlanner) -> None:

@@ -16,7 +16,7 @@ from treeckpt.saving.description import (
 )
 from treeckpt.saving.plan import SavePlan
 from treeckpt.store.manifest import ArrayRecord, Ref, encode_tree
-from treeckpt.store.replicas import BoxOf
+from treeckpt.store.replicas import BoxArray
 from treeckpt.store.writer import Share
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.paths import ByRank, Entry, map_tree
@@ -47,7 +47,7 @@ def share_of(rank: int, leaves: dict[str, Entry], plan: SavePlan, options: Optio
         if path in leaves:
             value = leaves[path].value
             if path in plan.numbers:  # A replica that differs from the first.
-                value = [(box.start, BoxOf(value, box)) for box in value.local_boxes()]
+                value = [(box.start, BoxArray(value, box)) for box in value.local_boxes()]
             by_key = value if isinstance(value, ByRank) else {rank: value}
             for key, tree in by_key.items():
                 if plan.keys[table].get(key) == rank:

@@ -69,7 +69,7 @@ def read_file_list(storage: Storage, attempt: str, rank: int, expected: str | No
     return files
 
 
-class Part(NamedTuple):
+class NodePart(NamedTuple):
     """A folder that has the shares of only some ranks. It may hold the parts of several nodes, copied together."""
 
     nodes: list[int]
@@ -84,7 +84,7 @@ class Part(NamedTuple):
         )
 
 
-def part_in(storage: Storage, manifest: Manifest) -> Part | None:
+def part_in(storage: Storage, manifest: Manifest) -> NodePart | None:
     """Which part of a checkpoint a folder holds. `None` means that it is meant to hold all of it."""
     if manifest.local is None or not storage.can_list:
         return None
@@ -93,7 +93,7 @@ def part_in(storage: Storage, manifest: Manifest) -> Part | None:
     ranks = frozenset(rank for rank, holders in enumerate(manifest.local.holders) if present.intersection(holders))
     if not nodes or len(ranks) == len(manifest.indexes):
         return None
-    return Part(nodes, len(manifest.local.nodes), ranks, len(manifest.indexes))
+    return NodePart(nodes, len(manifest.local.nodes), ranks, len(manifest.indexes))
 
 
 def only_a_part(path: str, part: object, consequence: str) -> CheckpointError:
@@ -106,7 +106,9 @@ def only_a_part(path: str, part: object, consequence: str) -> CheckpointError:
 class AbsentArray(LazyArray):
     """Stands for a per-rank value that another node holds, so that the rest of a part can be looked at."""
 
-    def __init__(self, path: str, part: Part | None, rank: int, shape: Shape = (), dtype_name: str = "uint8") -> None:
+    def __init__(
+        self, path: str, part: NodePart | None, rank: int, shape: Shape = (), dtype_name: str = "uint8"
+    ) -> None:
         self.shape, self.dtype_name = shape, dtype_name
         self._path, self._part, self._rank = path, part, rank
 

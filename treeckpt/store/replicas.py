@@ -9,7 +9,7 @@ from treeckpt.tree.bits import Bits
 from treeckpt.tree.leaf import LazyArray
 
 
-class BoxOf(LazyArray):
+class BoxArray(LazyArray):
     """One box of an array, as an array of its own."""
 
     def __init__(self, whole: LazyArray, box: Box) -> None:
