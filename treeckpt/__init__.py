@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from treeckpt.live.wrappers import register_wrapper
     from treeckpt.manager import CheckpointManager
     from treeckpt.tree.checkpoint import Checkpoint, Report
-    from treeckpt.tree.leaf import ArraySpec, lazy
+    from treeckpt.tree.function_array import lazy
+    from treeckpt.tree.leaf import ArraySpec
     from treeckpt.tree.plan import Plan
 
 __all__ = [
@@ -102,7 +103,8 @@ _HOMES = {
     "manager": ["CheckpointManager"],
     "tree.checkpoint": ["Checkpoint", "Report"],
     "inspection.diff": ["Diff"],
-    "tree.leaf": ["ArraySpec", "lazy"],
+    "tree.function_array": ["lazy"],
+    "tree.leaf": ["ArraySpec"],
     "tree.plan": ["Plan"],
 }
 

@@ -8,7 +8,8 @@ from treeckpt.live.arrays import lazy_leaves
 from treeckpt.live.capture import plain_tree
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import rank_in
-from treeckpt.tree.leaf import ArraySpec, LazyArray, ties_among
+from treeckpt.tree.equality import ties_among
+from treeckpt.tree.leaf import ArraySpec, LazyArray
 from treeckpt.tree.paths import Entry, build, entries, is_empty
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from treeckpt.errors import shown
 from treeckpt.formats.arrays import FileArray
 from treeckpt.formats.files import mixed
-from treeckpt.tree.leaf import LazyArray, described, fingerprint
+from treeckpt.tree.equality import fingerprint
+from treeckpt.tree.leaf import LazyArray, described
 from treeckpt.tree.paths import ByRank, Entry, entries
 
 

@@ -16,7 +16,8 @@ from treeckpt.layout.box import Box
 from treeckpt.storage import AccessDeniedError
 from treeckpt.tree.bits import ITEMSIZE, Bits
 from treeckpt.tree.checkpoint import Checkpoint, leaves_by_path
-from treeckpt.tree.leaf import LazyArray, checksum
+from treeckpt.tree.equality import checksum
+from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.memory import NumpyArray, TensorArray
 from treeckpt.tree.paths import MAX_DEPTH, join
 from treeckpt.tree.scalars import is_key, is_scalar

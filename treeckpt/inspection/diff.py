@@ -15,7 +15,8 @@ from treeckpt.errors import UnsupportedLeafError, listed
 from treeckpt.inspection.roles import optimizer_state_paths
 from treeckpt.options import Options
 from treeckpt.tree.bits import Bits, carrier
-from treeckpt.tree.leaf import LazyArray, fingerprint, known_equal
+from treeckpt.tree.equality import fingerprint, known_equal
+from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.memory import NumpyArray
 from treeckpt.tree.optimizer_state import in_treeckpt_form
 from treeckpt.tree.paths import by_bare_name

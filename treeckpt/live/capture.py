@@ -32,7 +32,8 @@ from treeckpt.live.state_notes import object_notes, optimizer_notes
 from treeckpt.live.trainable import TrainablePart, trainable_node
 from treeckpt.tree.bits import digest
 from treeckpt.tree.checkpoint import Checkpoint
-from treeckpt.tree.leaf import LazyArray, fingerprint
+from treeckpt.tree.equality import fingerprint
+from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import Notes, merged
 from treeckpt.tree.paths import (
     MAX_DEPTH,

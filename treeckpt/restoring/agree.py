@@ -10,7 +10,8 @@ from treeckpt.restoring.hints import LeafForm, hints_for
 from treeckpt.restoring.matching import Rules
 from treeckpt.restoring.plan import RestorePlan
 from treeckpt.restoring.source import Source
-from treeckpt.tree.leaf import LazyArray, fingerprint
+from treeckpt.tree.equality import fingerprint
+from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.paths import is_under
 from treeckpt.tree.plan import Plan, Problem
 

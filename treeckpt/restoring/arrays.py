@@ -19,7 +19,8 @@ from treeckpt.restoring.matching import ABSENT, Matching, kind_of
 from treeckpt.restoring.overlaps import overlap_comparisons
 from treeckpt.restoring.plan import Constant, Destination, Read
 from treeckpt.tree.bits import dtype_name
-from treeckpt.tree.leaf import ArraySpec, LazyArray, known_equal, ties_among
+from treeckpt.tree.equality import known_equal, ties_among
+from treeckpt.tree.leaf import ArraySpec, LazyArray
 from treeckpt.tree.paths import LABEL, join
 from treeckpt.tree.plan import Problem
 

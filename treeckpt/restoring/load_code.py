@@ -34,7 +34,8 @@ from treeckpt.restoring.plan import Destination, Read
 from treeckpt.restoring.trial import with_copied_attributes
 from treeckpt.restoring.unread import ReadOnUse, UnreadTensor, UnreadValue, real_tensors
 from treeckpt.tree.bits import dtype_name
-from treeckpt.tree.leaf import ArraySpec, LazyArray, fingerprint
+from treeckpt.tree.equality import fingerprint
+from treeckpt.tree.leaf import ArraySpec, LazyArray
 from treeckpt.tree.notes import Notes
 from treeckpt.tree.paths import join
 from treeckpt.tree.plan import Problem

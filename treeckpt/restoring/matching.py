@@ -15,7 +15,8 @@ from treeckpt.live.nodes.composite import saved_label
 from treeckpt.restoring.hints import LeafForm
 from treeckpt.restoring.plan import Comparison
 from treeckpt.restoring.source import Source
-from treeckpt.tree.leaf import LazyArray, described, fingerprint, known_equal
+from treeckpt.tree.equality import fingerprint, known_equal
+from treeckpt.tree.leaf import LazyArray, described
 from treeckpt.tree.paths import (
     Entry,
     bare,

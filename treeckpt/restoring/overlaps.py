@@ -14,7 +14,8 @@ from treeckpt.errors import listed
 from treeckpt.layout.box import Box
 from treeckpt.restoring.plan import Comparison
 from treeckpt.tree.bits import from_bits, to_bits
-from treeckpt.tree.leaf import LazyArray, lazy
+from treeckpt.tree.function_array import lazy
+from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.memory import NumpyArray, TensorArray
 from treeckpt.tree.plan import Problem
 

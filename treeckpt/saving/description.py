@@ -20,7 +20,8 @@ from treeckpt.live.nodes import Node
 from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.live.nodes.optimizer import OptimizerNode
 from treeckpt.store.manifest import encode_tree
-from treeckpt.tree.leaf import LazyArray, MeshSharding, checksum, fingerprint, ties_among
+from treeckpt.tree.equality import checksum, fingerprint, ties_among
+from treeckpt.tree.leaf import LazyArray, MeshSharding
 from treeckpt.tree.notes import CHECKSUM, MESHES, Notes, field_by_path
 from treeckpt.tree.paths import ByRank, Entry, Route, by_path, entries, entry_list, items_of, join, path_of
 

@@ -19,7 +19,8 @@ from treeckpt.saving.description import TreeToSave
 from treeckpt.saving.overlap import OverlappedCopy, finish_overlapped_copy, overlappable
 from treeckpt.tree import devices
 from treeckpt.tree.bits import Bits, carrier, from_bits
-from treeckpt.tree.leaf import LazyArray, fill_tasks, ties_among
+from treeckpt.tree.equality import ties_among
+from treeckpt.tree.leaf import LazyArray, fill_tasks
 from treeckpt.tree.memory import BitsArray, TensorArray
 from treeckpt.tree.paths import ByRank, Entry, map_tree
 from treeckpt.workers import Task, run_tasks, uncollected

@@ -30,8 +30,9 @@ from treeckpt.transforms.optimizers import (
     non_members,
     optimizers_of,
 )
+from treeckpt.tree.equality import fingerprint, known_equal
 from treeckpt.tree.globs import Matchers, require_matches
-from treeckpt.tree.leaf import ArraySpec, LazyArray, RankValues, fingerprint, known_equal
+from treeckpt.tree.leaf import ArraySpec, LazyArray, RankValues
 from treeckpt.tree.memory import NumpyArray, TensorArray
 from treeckpt.tree.optimizer_state import OptimizerState
 from treeckpt.tree.paths import Entry, path_of

@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import json
 import math
 import numbers
 import operator
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-import xxhash
 
-from treeckpt.errors import MismatchError, SettingError, UnsupportedLeafError
+from treeckpt.errors import UnsupportedLeafError
 from treeckpt.layout.box import Box, Shape
 from treeckpt.layout.chunks import fit
 from treeckpt.options import MiB, Options
-from treeckpt.tree import scalars
 from treeckpt.tree.bits import (
     ITEMSIZE,
     Bits,
-    digest,
     dtype_name,
     empty_bits,
     from_bits,
     numpy_dtype,
-    to_bits,
     torch_dtype,
 )
 from treeckpt.tree.buffers import buffers_not_counted
-from treeckpt.tree.paths import entries, is_empty
+from treeckpt.tree.indexing import bounding_box
 from treeckpt.workers import RemoteRange, Task, run_tasks
 
 if TYPE_CHECKING:
@@ -42,7 +36,6 @@ if TYPE_CHECKING:
 
     from treeckpt.tree.stats import Stats
 
-Key = TypeVar("Key")
 BLOCK_BYTES = 16 * MiB
 SMALL_BYTES = MiB // 16
 """Up to this size, Python takes longer over a box than copying it does."""
@@ -253,7 +246,7 @@ class LazyArray:
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         """Read the smallest box around the index, and index it as torch would."""
-        box, rest = _bounding_box(index, self.shape)
+        box, rest = bounding_box(index, self.shape)
         part = from_bits(self._read(box), self.dtype_name)[rest]
         return part if part.numel() == box.size else part.clone()
 
@@ -395,70 +388,9 @@ class ArraySpec(LazyArray):
         return self.shape, self.dtype, self.device, self.sharding
 
 
-def lazy(shape: Sequence[int], dtype: torch.dtype, read: Callable[[tuple[slice, ...]], torch.Tensor]) -> LazyArray:
-    """An array whose values come from a function, a part at a time and only when they are needed.
-
-    `read` gets a slice with a start and a stop for each dimension, and returns that part as a tensor of `dtype`.
-    Several threads may call it at once. The result is a leaf like those of an opened checkpoint.
-
-    >>> import torch, treeckpt
-    >>> numbers = treeckpt.lazy((10**9,), torch.int64, lambda index: torch.arange(index[0].start, index[0].stop))
-    >>> numbers[5:8]
-    tensor([5, 6, 7])
-    """
-    import torch
-
-    try:
-        sizes = tuple(map(operator.index, shape))
-    except TypeError:
-        raise SettingError(f"The shape of a lazy array is a sequence of whole numbers, not {shape!r}.") from None
-    if min(sizes, default=0) < 0:
-        raise SettingError(f"The shape of a lazy array has no negative size, and {sizes} does.")
-    if not isinstance(dtype, torch.dtype) or dtype_name(dtype) not in ITEMSIZE:
-        raise SettingError(f"The dtype of a lazy array is that of a dense tensor, such as torch.int64, not {dtype!r}.")
-    if not callable(read):
-        raise SettingError(f"read is a function from a tuple of slices to a tensor, not {read!r}.")
-    return _FunctionArray(sizes, dtype_name(dtype), read)
-
-
-class _FunctionArray(LazyArray):
-    def __init__(self, shape: Shape, dtype: str, function: Callable[[tuple[slice, ...]], torch.Tensor]) -> None:
-        self.shape, self.dtype_name, self._function = shape, dtype, function
-
-    def fill(self, box: Box, out: Bits) -> None:
-        import torch
-
-        part = self._function(tuple(map(slice, box.start, box.stop)))
-        # Without this check, torch would broadcast or cast a wrong answer into the buffer.
-        if not isinstance(part, torch.Tensor) or (part.shape, part.dtype) != (box.shape, self.dtype):
-            is_tensor = isinstance(part, torch.Tensor)
-            found = f"{dtype_name(part.dtype)}{list(part.shape)}" if is_tensor else f"a {type(part).__name__}"
-            raise MismatchError(
-                f"The function of a lazy {described(self)} was asked for {box}, and returned {found} in place of "
-                f"a tensor of {self.dtype_name}{list(box.shape)}."
-            )
-        if part.is_meta or part.layout != torch.strided:
-            raise MismatchError(f"The function of a lazy {described(self)} returned a meta or sparse tensor for {box}.")
-        out[...] = to_bits(part.detach().cpu().resolve_conj().resolve_neg())
-
-
 def described(array: LazyArray) -> str:
     """An array's dtype and shape, as in `float32[2, 3]`."""
     return f"{array.dtype_name}{list(array.shape)}"
-
-
-def ties_among(arrays: Mapping[Key, LazyArray]) -> dict[Key, Key]:
-    """For each array that is the very same view as an earlier one, the key of the first."""
-    memories = [array.memory() for array in arrays.values()]
-    counts = Counter(memories)
-    if len(counts) == len(memories):
-        return {}
-    firsts: dict[Hashable, Key] = {}
-    ties = {}
-    for (key, array), memory in zip(arrays.items(), memories, strict=True):
-        if counts[memory] > 1 and (first := firsts.setdefault(array.identity(), key)) != key:
-            ties[key] = first
-    return ties
 
 
 def fill_tasks(array: LazyArray, box: Box, out: Bits) -> list[Task]:
@@ -472,76 +404,3 @@ def fill_tasks(array: LazyArray, box: Box, out: Bits) -> list[Task]:
     if 0 < out.nbytes <= SMALL_BYTES:
         return [task(box, out)]
     return [task(block, out[block.within(box).slices]) for block in array.blocks(box)]
-
-
-def checksum(array: LazyArray, box: Box) -> str:
-    """The digest of a box's row-major bytes, however the array is stored."""
-    hasher = xxhash.xxh3_128()
-    for slab in box.tiles(fit(box.shape, array.itemsize, BLOCK_BYTES)):
-        hasher.update(np.ascontiguousarray(array.bits(slab)).data)
-    return hasher.hexdigest()
-
-
-def _bounding_box(index: Any, shape: Shape) -> tuple[Box, tuple[Any, ...]]:
-    """The box that an index reaches into, and the index that gives the same result from that box."""
-    import torch
-
-    items: list[Any] = [
-        item
-        if item is None or item is ... or isinstance(item, slice | bool)
-        else np.asarray(item.cpu() if isinstance(item, torch.Tensor) else item)
-        for item in (index if isinstance(index, tuple) else (index,))
-    ]
-
-    def spanned(item: Any) -> int:
-        if isinstance(item, np.ndarray):
-            return item.ndim if item.dtype == bool else 1
-        return int(isinstance(item, slice))
-
-    spare = len(shape) - sum(map(spanned, items))
-    if spare < 0:
-        raise IndexError(f"too many indices for an array of shape {shape}")
-    start, stop, rest, dim = [0] * len(shape), list(shape), list[Any](), 0
-    for item in items:
-        width = spare if item is ... else spanned(item)
-        if isinstance(item, slice):
-            first, last, step = item.indices(shape[dim])
-            if step < 0:
-                raise ValueError("step must be greater than zero")
-            start[dim], stop[dim], item = first, max(first, last), slice(None, None, step)
-        elif isinstance(item, np.ndarray) and item.dtype != bool:
-            if item.size and (item.dtype.kind not in "iu" or item.min() < -shape[dim] or item.max() >= shape[dim]):
-                raise IndexError(f"{item} is no index into dimension {dim}, of size {shape[dim]}")
-            item = item.astype(np.int64) % max(shape[dim], 1)
-            start[dim], stop[dim] = (int(item.min()), int(item.max()) + 1) if item.size else (0, 0)
-            item = torch.as_tensor(item - start[dim]) if item.ndim else 0
-        rest.append(torch.as_tensor(item) if isinstance(item, np.ndarray) else item)
-        dim += width
-    return Box(tuple(start), tuple(stop)), tuple(rest)
-
-
-def fingerprint(value: Any) -> str:
-    """Text that is equal for equal plain trees. It reads every element of their arrays that is held here."""
-    if isinstance(value, LazyArray):
-        boxes = value.local_boxes()
-        return described(value) + digest("".join(f"{box}{checksum(value, box)}" for box in boxes).encode())
-    if is_empty(value):
-        return repr(value)
-    if isinstance(value, dict | list | tuple):
-        parts = sorted((repr(entry.route), fingerprint(entry.value)) for entry in entries(value).values())
-        return digest(json.dumps(parts).encode())
-    return json.dumps(scalars.encode(value))
-
-
-def known_equal(first: LazyArray, second: LazyArray) -> bool | None:
-    """Whether two arrays are equal, or `None` if only reading them can tell."""
-    if first.identity() == second.identity():
-        return True
-    if first.shape != second.shape or first.dtype_name != second.dtype_name:
-        return False
-    if (seal := first.seal()) is not None and seal == second.seal():
-        return True
-    ours, theirs = first.digests(), second.digests()
-    if ours is None or theirs is None:
-        return None
-    return ours == theirs or (False if ours.keys() == theirs.keys() else None)

@@ -15,7 +15,8 @@ from treeckpt.integrations.huggingface.conversions import from_hub
 from treeckpt.integrations.huggingface.lazy_tensor import cast_array
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, tensors_of
 from treeckpt.integrations.huggingface.sources import ADAPTER_CONFIG, CONFIG, StoredModel
-from treeckpt.tree.leaf import LazyArray, fingerprint, known_equal
+from treeckpt.tree.equality import fingerprint, known_equal
+from treeckpt.tree.leaf import LazyArray
 
 _PEFT_STARTS = ("base_model.", "prompt_", "prefix_task_")
 

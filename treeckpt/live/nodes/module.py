@@ -20,7 +20,7 @@ from treeckpt.live.markers import renew_marks
 from treeckpt.live.nodes import Node
 from treeckpt.live.shards import Parameters, ParameterShard, leaves_by_name, named_tensors, names_by_tensor
 from treeckpt.live.wrappers import require_no_hidden_state, unwrapped
-from treeckpt.tree.leaf import checksum
+from treeckpt.tree.equality import checksum
 from treeckpt.tree.memory import view_key
 from treeckpt.tree.notes import CHECKSUM, WRAPPER_HOOKS, Notes, merged, notes_at, own_notes
 
