@@ -12,7 +12,8 @@ from treeckpt.formats import torch_file
 from treeckpt.formats.arrays import Piece, PiecewiseArray, checked_shape, naturals
 from treeckpt.formats.files import Extent, OpenedFile, Reading, damaged, parsing, unsupported
 from treeckpt.formats.per_rank import NOTE, regrouped
-from treeckpt.formats.pickles import RecordingUnpickler, plain
+from treeckpt.formats.pickle_records import RecordingUnpickler
+from treeckpt.formats.pickles import plain
 from treeckpt.formats.rank_files import same
 from treeckpt.formats.subclass_shards import joined
 from treeckpt.layout.box import Box, Shape, cover_fault

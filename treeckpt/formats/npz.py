@@ -16,7 +16,8 @@ from treeckpt.errors import listed, shown, warn
 from treeckpt.formats import zip_archives
 from treeckpt.formats.arrays import FileArray, checked_shape, row_major
 from treeckpt.formats.files import Extent, Reading, damaged, parsing, unsupported
-from treeckpt.formats.pickles import RecordingUnpickler, plain
+from treeckpt.formats.pickle_records import RecordingUnpickler
+from treeckpt.formats.pickles import plain
 from treeckpt.formats.sound_trees import require_sound_tree
 from treeckpt.layout.box import Box, Shape
 from treeckpt.tree.bits import ITEMSIZE, Bits

@@ -12,7 +12,7 @@ from typing import Any
 from treeckpt.errors import CheckpointError, shown
 from treeckpt.formats.arrays import FileArray, Piece, PiecewiseArray, checked_shape, naturals
 from treeckpt.formats.files import damaged, mixed
-from treeckpt.formats.pickles import PickledCall
+from treeckpt.formats.pickle_records import PickledCall
 from treeckpt.formats.rank_files import same
 from treeckpt.formats.subclass_shards import joined
 from treeckpt.layout.box import Box, Shape, cover_fault

@@ -13,7 +13,7 @@ from treeckpt.errors import CheckpointError, listed, shown, warn
 from treeckpt.formats import torch_file
 from treeckpt.formats.files import Reading, damaged, mixed, unsupported
 from treeckpt.formats.pickled_shards import PartialTensorError, RankShard, ShardJoiner, as_shard
-from treeckpt.formats.pickles import ONE_SHARD
+from treeckpt.formats.pickled_tensors import ONE_SHARD
 from treeckpt.formats.rank_files import same
 from treeckpt.formats.sound_trees import require_sound_tree
 from treeckpt.tree.checkpoint import Checkpoint, leaves_by_path

@@ -12,7 +12,9 @@ from treeckpt.errors import shown, warn
 from treeckpt.formats import zip_archives
 from treeckpt.formats.files import Extent, OpenedFile, Reading, parsing, unsupported
 from treeckpt.formats.per_rank import NOTE, regrouped
-from treeckpt.formats.pickles import RecordingUnpickler, Special, plain, storage_itemsize
+from treeckpt.formats.pickle_records import RecordingUnpickler
+from treeckpt.formats.pickled_tensors import storage_itemsize
+from treeckpt.formats.pickles import Special, plain
 from treeckpt.formats.zip_archives import ZIP, RangeStream
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import Notes

@@ -9,7 +9,8 @@ from typing import Any
 from treeckpt.errors import shown, warn
 from treeckpt.formats import torch_file, zip_archives
 from treeckpt.formats.files import Extent, OpenedFile, Reading, damaged, parsing, unsupported
-from treeckpt.formats.pickles import PickledCall, RecordingUnpickler, plain
+from treeckpt.formats.pickle_records import PickledCall, RecordingUnpickler
+from treeckpt.formats.pickles import plain
 from treeckpt.formats.sound_trees import require_sound_tree
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.leaf import LazyArray

@@ -17,11 +17,11 @@ from torch.nn.parameter import is_lazy
 
 from treeckpt.layout.box import Shape
 from treeckpt.live.arrays import is_sharded_tensor
-from treeckpt.live.nodes.composite import saved_label
 from treeckpt.live.nodes.containers import container_node
 from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.live.nodes.objects import registration_of
 from treeckpt.tree.leaf import LazyArray
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import WRAPPER_SEGMENTS, bare
 from treeckpt.tree.scalars import is_scalar
 

@@ -35,7 +35,7 @@ PARAMETER_ORDER = OWN + "parameter_order"
 """For an object that keeps optimizers' states by index, the names of each one's parameters in order."""
 PARAMETER_KEYS = OWN + "parameter_keys"
 """Whether a dict's keys are the names that `named_parameters` gave."""
-PLACEMENT = OWN + "state_placement"
+STATE_PLACEMENT = OWN + "state_placement"
 """`PLAIN`, `AS_PARAMETER`, or an item for each dimension of the mesh: a sharded dimension, `None` or `AS_PARAMETER`."""
 SHARED = OWN + "shared"
 """Whether the same tensor is in several places of the state."""
@@ -97,7 +97,7 @@ def object_notes(node: ObjectNode, modules: Sequence[ModuleNode]) -> Notes:
         if (type(value) in PLAIN_TYPES or is_dtensor(value)) and value.device == parameter.device:
             is_alike = is_dtensor(value) and value.placements == getattr(parameter, "placements", None)
             if is_alike or (owners.evidence is Evidence.NAME and not (is_dtensor(value) or is_dtensor(parameter))):
-                notes.add(path, {PLACEMENT: AS_PARAMETER})
+                notes.add(path, {STATE_PLACEMENT: AS_PARAMETER})
         if owners.evidence is Evidence.NAME and keys:
             names = names or dict(finder.named_tensors)
             if keys[-1] in names:
@@ -142,10 +142,12 @@ class _StateNotes:
             return
         if not is_dtensor(value):
             if shape or is_alike:
-                self.add(path, {PLACEMENT: PLAIN})
+                self.add(path, {STATE_PLACEMENT: PLAIN})
         elif not (is_alike and value.placements == parameter.placements):
             own = dict(enumerate(parameter.placements))
-            self.add(path, {PLACEMENT: [_described(one, own.get(axis)) for axis, one in enumerate(value.placements)]})
+            self.add(
+                path, {STATE_PLACEMENT: [_described(one, own.get(axis)) for axis, one in enumerate(value.placements)]}
+            )
 
     def finish(self) -> Notes:
         for places in self._places.values():

@@ -13,7 +13,7 @@ from treeckpt.live.arrays import home, is_builtin, lazy_array
 from treeckpt.live.dtensor import is_dtensor
 from treeckpt.live.markers import Cut, Mark
 from treeckpt.live.nodes import live_value
-from treeckpt.live.nodes.composite import PLACEMENT, CompositeNode, saved_label, shard_by_shard
+from treeckpt.live.nodes.composite import PLACEMENT, CompositeNode, shard_by_shard
 from treeckpt.live.subclasses import LOCAL, placement_of
 from treeckpt.restoring.matching import ABSENT, Matching, kind_of
 from treeckpt.restoring.overlaps import overlap_comparisons
@@ -21,6 +21,7 @@ from treeckpt.restoring.plan import Constant, Destination, Read
 from treeckpt.tree.bits import dtype_name
 from treeckpt.tree.equality import known_equal, ties_among
 from treeckpt.tree.leaf import ArraySpec, LazyArray
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import LABEL, join
 from treeckpt.tree.plan import Problem
 

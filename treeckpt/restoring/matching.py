@@ -11,12 +11,12 @@ from typing import Any, Final
 import torch
 
 from treeckpt.errors import SettingError, shown
-from treeckpt.live.nodes.composite import saved_label
 from treeckpt.restoring.hints import LeafForm
 from treeckpt.restoring.plan import Comparison
 from treeckpt.restoring.source import Source
 from treeckpt.tree.equality import fingerprint, known_equal
 from treeckpt.tree.leaf import LazyArray, described
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import (
     Entry,
     bare,

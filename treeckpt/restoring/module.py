@@ -23,7 +23,7 @@ from treeckpt.live.dtensor import is_dtensor
 from treeckpt.live.hooks import overrides
 from treeckpt.live.markers import Mark
 from treeckpt.live.nodes import live_value
-from treeckpt.live.nodes.composite import CompositeNode, names_builtin, saved_label
+from treeckpt.live.nodes.composite import CompositeNode, names_builtin
 from treeckpt.live.nodes.module import EXTRA_STATE, ModuleNode
 from treeckpt.options import Options
 from treeckpt.restoring.arrays import UNFILLED, ArrayPlanner, TemplateArray
@@ -33,6 +33,7 @@ from treeckpt.restoring.matching import ABSENT, Matching
 from treeckpt.restoring.plan import Destination
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.notes import WRAPPER_HOOKS, Notes, field_by_path, module_metadata
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import LABEL, Route, bare, is_empty, is_under, join, path_of
 
 AdoptAt = Callable[[str | None, Any], Any]

@@ -10,7 +10,6 @@ import torch
 from treeckpt.errors import listed, shown
 from treeckpt.live.arrays import ARRAY_TYPES
 from treeckpt.live.dtensor import is_dtensor
-from treeckpt.live.nodes.composite import saved_label
 from treeckpt.live.owners import (
     Evidence,
     OwnerFinder,
@@ -22,9 +21,18 @@ from treeckpt.live.owners import (
     path_below,
 )
 from treeckpt.live.shards import ParameterShard
-from treeckpt.live.state_notes import AS_PARAMETER, DIM_ORDER, PARAMETER_KEYS, PARAMETER_ORDER, PLACEMENT, PLAIN, SHARED
+from treeckpt.live.state_notes import (
+    AS_PARAMETER,
+    DIM_ORDER,
+    PARAMETER_KEYS,
+    PARAMETER_ORDER,
+    PLAIN,
+    SHARED,
+    STATE_PLACEMENT,
+)
 from treeckpt.restoring.state import Sharing, StatePart, StatePlanner
 from treeckpt.tree.leaf import LazyArray
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import bare, by_bare_name, join
 from treeckpt.tree.scalars import is_scalar
 
@@ -58,7 +66,7 @@ def add_state(
                 continue
             part = _beside(part, own, value, planner.device_of(own))
         elif owners is not None and shape is not None:
-            placement, parameter = note.get(PLACEMENT), _only_placement(owners, shape)
+            placement, parameter = note.get(STATE_PLACEMENT), _only_placement(owners, shape)
             is_sure = owners.evidence is not Evidence.SHAPE or placement is not None or is_wrapper
             if parameter is not None and is_sure:
                 # An average may be kept on the CPU, and torch moves the slots of a wrapped optimizer as it loads.

@@ -14,7 +14,7 @@ from treeckpt.live.adapters import adapters_in_use
 from treeckpt.live.arrays import ARRAY_TYPES, is_composite, is_subclass
 from treeckpt.live.capture import Capture, capture
 from treeckpt.live.naming import namings_of
-from treeckpt.live.nodes.composite import CompositeNode, decompose, names_builtin, saved_label
+from treeckpt.live.nodes.composite import CompositeNode, decompose, names_builtin
 from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.live.nodes.optimizer import NOT_SETTINGS, Naming, OptimizerNode, as_slots, counts_on_cpu
 from treeckpt.live.owners import OwnerFinder, array_shape, items_of, listed_indices, parts_of, path_below
@@ -26,6 +26,7 @@ from treeckpt.restoring.plan import Constant
 from treeckpt.restoring.state import Sharing, StatePart, StatePlanner
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.optimizer_state import SHARED_STATE, Member, optimizer_at
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import bare, by_bare_name, is_under, join, nested_under
 from treeckpt.tree.plan import Problem
 from treeckpt.tree.scalars import is_scalar

@@ -15,7 +15,7 @@ from treeckpt.live.arrays import ARRAY_TYPES, detached, home, is_subclass, lazy_
 from treeckpt.live.capture import Capture
 from treeckpt.live.markers import Mark, Sharded
 from treeckpt.live.nodes import Node, live_value
-from treeckpt.live.nodes.composite import CompositeNode, names_builtin, saved_label
+from treeckpt.live.nodes.composite import CompositeNode, names_builtin
 from treeckpt.live.nodes.containers import CompoundNode, ContainerNode, PerRankNode, container_node
 from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.live.nodes.objects import STATE, ObjectNode, RegisteredNode
@@ -32,6 +32,7 @@ from treeckpt.restoring.scheduler import check_class, check_class_name, regroupe
 from treeckpt.restoring.source import Source
 from treeckpt.restoring.state import Sharing, StatePlanner
 from treeckpt.tree.leaf import ArraySpec, LazyArray
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.paths import NAMESPACE, is_empty, is_long_list, join, nested_under
 from treeckpt.tree.scalars import is_scalar
 

@@ -17,17 +17,18 @@ from treeckpt.errors import shown
 from treeckpt.live.arrays import home, is_composite
 from treeckpt.live.dtensor import empty_dtensor, is_dtensor
 from treeckpt.live.nodes import Node, live_value
-from treeckpt.live.nodes.composite import names_builtin, saved_label
+from treeckpt.live.nodes.composite import names_builtin
 from treeckpt.live.nodes.containers import container_node
 from treeckpt.live.owners import array_shape
 from treeckpt.live.shards import ParameterShard
-from treeckpt.live.state_notes import AS_PARAMETER, CLASS_NAME, DIM_ORDER, PLACEMENT, PLAIN, SHARED, dim_order
+from treeckpt.live.state_notes import AS_PARAMETER, CLASS_NAME, DIM_ORDER, PLAIN, SHARED, STATE_PLACEMENT, dim_order
 from treeckpt.restoring.arrays import ArrayPlanner
 from treeckpt.restoring.matching import Matching
 from treeckpt.restoring.plan import Destination
 from treeckpt.tree.leaf import ArraySpec, LazyArray, MeshSharding
 from treeckpt.tree.notes import Note
 from treeckpt.tree.optimizer_state import DEQUE
+from treeckpt.tree.parts import saved_label
 from treeckpt.tree.scalars import is_scalar
 
 _META = torch.device("meta")
@@ -159,7 +160,7 @@ class StatePlanner:
             return None
         from torch.distributed.tensor import Replicate, Shard
 
-        noted = self.note(part.source_path).get(PLACEMENT)
+        noted = self.note(part.source_path).get(STATE_PLACEMENT)
         if array_shape(live) == saved.shape and not any(one.is_partial() for one in getattr(live, "placements", ())):
             return _sharding_of(live)
         if noted == PLAIN:

@@ -23,7 +23,6 @@ from treeckpt.store.manifest import parsing
 from treeckpt.tree.bits import dtype_name, torch_dtype
 from treeckpt.tree.notes import OWN, Notes
 from treeckpt.tree.parts import jagged_label, whole_label
-from treeckpt.tree.parts import saved_label as saved_label
 from treeckpt.tree.paths import LABEL
 
 PLACEMENT = OWN + "placement"
