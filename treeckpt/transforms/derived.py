@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -204,3 +204,9 @@ def copies(arrays: Sequence[LazyArray], box: Box) -> Iterator[list[Bits]]:
             parts.append(np.ndarray(own.shape, carrier(array.dtype_name), buffer.data))
             array.fill(own, parts[-1])
         yield parts
+
+
+@cache
+def converter_to(dtype: torch.dtype) -> Function:
+    """Tied arrays stay tied only if the very same function is mapped over them."""
+    return lambda tensor: tensor.to(dtype)

@@ -11,8 +11,8 @@ import torch
 
 from treeckpt.errors import MismatchError, SettingError, UnsupportedLeafError, refuse, shown
 from treeckpt.layout.box import Box
-from treeckpt.transforms.derived import Function, MappedArray
-from treeckpt.transforms.leaves import array_of, is_composite, leaves_of
+from treeckpt.transforms.derived import Function, MappedArray, converter_to
+from treeckpt.transforms.leaves import array_of, is_dict_of_parts, leaves_of
 from treeckpt.transforms.optimizers import settings_and_counters
 from treeckpt.transforms.replacement import TransformCache
 from treeckpt.tree.bits import Bits, dtype_name
@@ -36,10 +36,10 @@ def cast(tree: Any, dtype: torch.dtype, *globs: Globs) -> Any:
     wanted = matching(leaves, globs).keys() - settings_and_counters(leaves)
 
     def make(*arrays: LazyArray) -> list[LazyArray]:
-        return [MappedArray(_converter(dtype), arrays, dtype)]
+        return [MappedArray(converter_to(dtype), arrays, dtype)]
 
     def converted(route: Any, value: Any) -> Any:
-        if is_composite(value) and str(value[LABEL]).startswith('["sparse_'):
+        if is_dict_of_parts(value) and str(value[LABEL]).startswith('["sparse_'):
             return value | {"values": converted(route, value["values"])}
         array = array_of(Entry(route, value))
         if array is None or array.dtype == dtype or not _is_floating(array.dtype):
@@ -72,7 +72,7 @@ def map_leaves(fn: Function, *trees: Any) -> Any:
     for path in dict.fromkeys(path for table in tables for path in table):
         found = [table[path] for table in tables if path in table]
         arrays = [array for array in map(array_of, found) if array is not None]
-        if any(is_composite(entry.value) for entry in found):
+        if any(is_dict_of_parts(entry.value) for entry in found):
             raise UnsupportedLeafError(f"{shown(path)} is a sparse or quantized tensor, or a subclass. Drop it first.")
         if len(found) < len(tables) and not all(is_empty(entry.value) for entry in found):
             lacking = next(number for number, table in enumerate(tables, 1) if path not in table)
@@ -119,11 +119,6 @@ def _probe(fn: Function, dtypes: Sequence[torch.dtype], ndim: int) -> torch.dtyp
             if not torch.allclose(found, expected, rtol, equal_nan=True):
                 raise MismatchError("the function is not elementwise: its result depends on other elements, or chance.")
     return together.dtype
-
-
-@cache
-def _converter(dtype: torch.dtype) -> Function:
-    return lambda tensor: tensor.to(dtype)
 
 
 def _is_floating(dtype: torch.dtype) -> bool:

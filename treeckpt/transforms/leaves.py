@@ -78,7 +78,7 @@ def arrays_in(leaves: Leaves, paths: Iterable[str]) -> dict[str, LazyArray]:
 
 def arrays_of(sources: list[Entry]) -> list[LazyArray]:
     """The arrays of some entries that are to be treated alike, or none if they hold other values."""
-    if any(is_composite(value) for _, value in sources):
+    if any(is_dict_of_parts(value) for _, value in sources):
         raise MismatchError("a sparse or quantized tensor, or a tensor subclass, cannot be cut into boxes")
     arrays = [array for array in map(array_of, sources) if array is not None]
     if arrays and len(arrays) < len(sources):
@@ -91,7 +91,7 @@ def shape_of(entry: Entry) -> Shape | None:
     return None if array is None else array.shape
 
 
-def is_composite(value: Any) -> bool:
+def is_dict_of_parts(value: Any) -> bool:
     return isinstance(value, dict) and LABEL in value
 
 

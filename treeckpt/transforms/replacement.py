@@ -14,7 +14,7 @@ from treeckpt.transforms.leaves import (
     Leaves,
     arrays_in,
     arrays_of,
-    is_composite,
+    is_dict_of_parts,
     leaves_of,
     noting,
     rerouted,
@@ -188,7 +188,7 @@ class _SlotTransformer:
         if optimizer.by_index:
             # Shapes do not tell whose slots they are: a factored or quantized slot does not have its parameter's.
             slots = (self.leaves[path] for path in optimizer.slot_paths)
-            if self.moves_elements and any(shape_of(slot) or is_composite(slot.value) for slot in slots):
+            if self.moves_elements and any(shape_of(slot) or is_dict_of_parts(slot.value) for slot in slots):
                 raise MismatchError(
                     "it keeps its slots by index, so they cannot follow. Drop the optimizer, or restore it into a "
                     "live one first. If it steps none of these arrays, transform the module alone"

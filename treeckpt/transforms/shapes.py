@@ -17,7 +17,7 @@ import torch
 from treeckpt.errors import MismatchError, SettingError, listed, refuse, shown
 from treeckpt.layout.box import Shape
 from treeckpt.transforms.derived import spliced
-from treeckpt.transforms.leaves import Leaves, array_of, arrays_in, is_composite
+from treeckpt.transforms.leaves import Leaves, array_of, arrays_in, is_dict_of_parts
 from treeckpt.transforms.rearranged import (
     FlattenedArray,
     IndexedArray,
@@ -142,7 +142,9 @@ def _replace_each(name: str, tree: Any, glob: Globs, make: Make, make_slots: Mak
 
     def plan(leaves: Leaves) -> Iterator[LeafChange]:
         for path, entry in leaves.items():
-            if any(matches(path) for matches in patterns.values()) and (is_composite(entry.value) or array_of(entry)):
+            if any(matches(path) for matches in patterns.values()) and (
+                is_dict_of_parts(entry.value) or array_of(entry)
+            ):
                 yield LeafChange((path,), (path,), make, make_slots)
 
     return replace_leaves(name, tree, patterns, plan)

@@ -17,7 +17,7 @@ from treeckpt.errors import MismatchError, SettingError, UnsupportedLeafError, l
 from treeckpt.layout.box import Box, Shape
 from treeckpt.options import MiB, Options
 from treeckpt.transforms.derived import DerivedArray
-from treeckpt.transforms.leaves import array_of, is_composite, leaves_of, noting, with_replaced
+from treeckpt.transforms.leaves import array_of, is_dict_of_parts, leaves_of, noting, with_replaced
 from treeckpt.transforms.replacement import TransformCache
 from treeckpt.tree.bits import Bits, dtype_name, empty_bits, from_bits, to_bits
 from treeckpt.tree.buffers import buffers_not_counted
@@ -52,7 +52,7 @@ def map_whole(tree: Any, glob: Globs, fn: Callable[[torch.Tensor], Any]) -> Any:
 
     replaced, faults = {}, list[str]()
     for path, entry in matching(leaves, [glob]).items():
-        if is_composite(entry.value):
+        if is_dict_of_parts(entry.value):
             raise UnsupportedLeafError(f"{shown(path)} is a sparse or quantized tensor, or a subclass. Leave it out.")
         if (array := array_of(entry)) is not None:
             with noting(faults, shown(path)):

@@ -40,7 +40,7 @@ _DECISIVE_SETTINGS = ("peft_type", "lora_alpha", "alpha", "use_rslora", "use_dor
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def adapter_names(copy: ModelCopy, adapter: str) -> list[str]:
+def adapter_tensor_names(copy: ModelCopy, adapter: str) -> list[str]:
     """The live names of an adapter's own tensors."""
     tensors, in_base = tensors_of(copy.whole), set(map(id, tensors_of(copy.base).values()))
     return [name for name in copy.live.children if adapter in name.split(".") and id(tensors.get(name)) not in in_base]
@@ -118,7 +118,7 @@ def adapter_file(copy: ModelCopy, arrays: Mapping[str, LazyArray], adapter: str,
 
     An adapter is read here only if its file holds something that is computed from it, as that of prefix tuning does.
     """
-    own = adapter_names(copy, adapter)
+    own = adapter_tensor_names(copy, adapter)
 
     def saved(model: nn.Module, tensors: Tensors) -> Tensors:
         state = required_package("peft").get_peft_model_state_dict(model, model.state_dict() | tensors, adapter)

@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
-from treeckpt.transforms.derived import MappedArray
+from treeckpt.transforms.derived import MappedArray, converter_to
 from treeckpt.transforms.rearranged import FlattenedArray, PermutedArray, joined, narrowed, reshaped
 from treeckpt.transforms.whole import WholeCall, WholeResults
 from treeckpt.tree.leaf import LazyArray
@@ -61,13 +60,7 @@ def meta_like(array: LazyArray) -> torch.Tensor:
 
 
 def cast_array(array: LazyArray, dtype: torch.dtype) -> LazyArray:
-    return array if array.dtype == dtype else MappedArray(_caster(dtype), [array], dtype)
-
-
-@cache
-def _caster(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Tied arrays stay tied only if the very same function is mapped over them."""
-    return lambda tensor: tensor.to(dtype)
+    return array if array.dtype == dtype else MappedArray(converter_to(dtype), [array], dtype)
 
 
 def _concatenate(like: torch.Tensor, arrays: Sequence[LazyArray], dim: int = 0) -> LazyArray:

@@ -10,7 +10,7 @@ from torch import nn
 
 from treeckpt.errors import MismatchError, listed, shown
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.adapters import adapter_names, require_original_base, require_unmerged
+from treeckpt.integrations.huggingface.adapters import adapter_tensor_names, require_original_base, require_unmerged
 from treeckpt.integrations.huggingface.initialising import initial_adapter_values, initial_tensors
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, put_tensor, tensors_of
 from treeckpt.integrations.huggingface.sources import StoredModel
@@ -53,7 +53,7 @@ class LoadPreparation:
             expected = list(copy.live_names.values())
         else:
             is_prompt = adapter in copy.adapters and copy.adapters[adapter].is_prompt_learning
-            expected = [] if is_prompt else adapter_names(copy, adapter)
+            expected = [] if is_prompt else adapter_tensor_names(copy, adapter)
             expected = [name for name in expected if not rules.allow_missing(name)]
         filled = {id(tensors[name]) for name in (*expected, *values) if name in tensors}
         self._left_alone = {name for name in copy.live.children if name in tensors and id(tensors[name]) not in filled}

@@ -10,7 +10,7 @@ import torch
 
 from treeckpt.errors import MismatchError, UnsupportedLeafError, shown
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.adapters import adapter_names, adapter_values
+from treeckpt.integrations.huggingface.adapters import adapter_tensor_names, adapter_values
 from treeckpt.integrations.huggingface.conversions import from_hub
 from treeckpt.integrations.huggingface.lazy_tensor import cast_array
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, tensors_of
@@ -46,7 +46,7 @@ def weights_for(copy: ModelCopy, stored: StoredModel, adapter: str, cast: Callab
             f"{shown(stored.name)} holds a PEFT adapter, and the model has none. Wrap the model with "
             "peft.get_peft_model(model, peft.PeftConfig.from_pretrained(...)), and load the base and the adapter."
         )
-    own = {name for one in copy.adapters for name in adapter_names(copy, one)}
+    own = {name for one in copy.adapters for name in adapter_tensor_names(copy, one)}
     if own & stored.values.keys():
         return _live_peft_weights(copy, stored)
     if copy.adapters and is_adapter:
