@@ -2,6 +2,8 @@
 
 import collections
 import copy
+import gc
+import weakref
 from collections.abc import Mapping
 
 import optree
@@ -155,3 +157,37 @@ def test_trees_that_differ_are_refused_with_their_paths_folded():
         pytree.map(max, {"a.b": 1}, {"a": {"b": 1}})
     with pytest.raises(treeckpt.MismatchError, match="list"):
         pytree.map(max, [1], (1,))
+
+
+SUBTREES = {
+    "native": lambda model, path: stored({"model": model}, path)["model"],
+    "whole tree": lambda model, path: stored(model, path).tree,
+    "torch": lambda model, path: torch.save(model.state_dict(), path / "a.pt") or treeckpt.open(path / "a.pt").tree,
+    "live transform": lambda model, path: treeckpt.transforms.select(model, "*"),
+    "map": lambda model, path: pytree.map(lambda leaf: leaf, stored(model, path)),
+}
+
+
+@pytest.mark.parametrize("kind", SUBTREES)
+def test_optree_pairs_the_leaves_of_a_module_with_those_of_a_plain_dict(kind, tmp_path):
+    model = nn.Sequential(Versioned(2, 2), nn.BatchNorm1d(2))
+    model[0]._version = 1
+    subtree, plain = SUBTREES[kind](model, tmp_path), dict(model.state_dict())
+    assert list(subtree) == list(plain) and optree.tree_structure(subtree) == optree.tree_structure(plain)
+    assert_same([leaf[...] for leaf in optree.tree_leaves(subtree)], optree.tree_leaves(plain))
+    gc.collect()
+    restored = treeckpt.restore(nn.Sequential(Versioned(2, 2), nn.BatchNorm1d(2)), subtree)
+    assert torch.equal(restored[0].weight, -model[0].weight)
+
+
+def test_a_dict_with_versions_is_freed_and_leaves_them_to_no_other():
+    model = nn.Sequential(Versioned(2, 2))
+    model[0]._version = 1
+    tree = treeckpt.transforms.select({"outer": {"model": model}}, "*")
+    weight = weakref.ref(tree["outer"]["model"]["0.weight"])
+    del tree
+    gc.collect(1)
+    assert weight() is None
+    for source in [treeckpt.to_tree(model) for _ in range(3)]:
+        with pytest.warns(treeckpt.CheckpointWarning, match="no module versions"):
+            treeckpt.restore(nn.Sequential(Versioned(2, 2)), source)

@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.data import DataLoader
 
 import treeckpt
+from tests.core.hooked import Gain, OldGain
 from tests.docs import blocks
 from tests.helpers import assert_same
 from tests.launch import launch
@@ -337,3 +338,10 @@ def test_the_manual_runs(tmp_path, monkeypatch):
     assert names["trainer"].current_epoch == 4
     assert_same(names["model"].state_dict(), names["trainer"].model.state_dict())
     assert isinstance(names["strategy"], ModelParallelStrategy)
+
+
+def test_the_lazy_weights_that_the_strategy_loads_keep_their_versions(tmp_path):
+    old, strategy = OldGain(), TreeModelParallelStrategy()
+    strategy.broadcast = lambda path: path
+    treeckpt.save({"state_dict": old}, tmp_path)
+    assert_same(treeckpt.restore(Gain(), strategy.load_checkpoint(tmp_path)["state_dict"]).gain.data, old.gain.data / 2)

@@ -2,10 +2,10 @@
 
 A note is a small dict of plain data, and notes are keyed by canonical path, with `""` for the root. Notes are not
 leaves, so they have no paths of their own and never make a mismatch. Torch keeps the same kind of table in the
-`_metadata` attribute of a state dict, and that attribute is where a plain tree carries its notes.
+`_metadata` attribute of a state dict, which is read as notes too. A plain tree has its notes attached to its dicts.
 
 >>> tree = with_notes({"model": {"norm.weight": 1.0}}, {"model.norm": {"version": 2}})
->>> tree["model"]._metadata
+>>> own_notes(tree["model"])
 {'norm': {'version': 2}}
 >>> notes_in(tree)
 {'model.norm': {'version': 2}}
@@ -13,10 +13,10 @@ leaves, so they have no paths of their own and never make a mismatch. Torch keep
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from treeckpt.tree.attached import attach, attached_to, release_unused
 from treeckpt.tree.paths import ByRank, is_under
 from treeckpt.tree.scalars import is_key, is_scalar
 
@@ -38,8 +38,8 @@ _INHERITED = (WRAPPER_HOOKS, MESHES)
 
 
 def own_notes(container: Any, path: str | None = None) -> Notes:
-    """The notes in the `_metadata` of one container that lies at a path. What is not plain data is left out."""
-    table = getattr(container, "_metadata", None) if isinstance(container, dict) else None
+    """The notes of one container that lies at a path. What is not plain data is left out."""
+    table = getattr(container, "_metadata", attached_to(container)) if isinstance(container, dict) else None
     if not isinstance(table, Mapping):
         return {}
     notes = {}
@@ -61,10 +61,12 @@ def notes_in(tree: Any, path: str | None = None) -> Notes:
 
 
 def with_notes(tree: Any, notes: Notes) -> Any:
-    """A plain tree that carries the notes. Each goes to the innermost dict at or above its path.
+    """A plain tree that carries the notes. Each goes to the innermost dict at or above its path."""
+    release_unused()
+    return _with_notes(tree, notes)
 
-    A dict that gets notes becomes an `OrderedDict`, as a state dict is, since a plain dict takes no attributes.
-    """
+
+def _with_notes(tree: Any, notes: Notes) -> Any:
     if not notes or isinstance(tree, ByRank) or not isinstance(tree, dict | list | tuple):
         return tree
     children = dict(tree) if isinstance(tree, dict) else dict(enumerate(tree))
@@ -80,14 +82,12 @@ def with_notes(tree: Any, notes: Notes) -> Any:
         else:
             own[path] = dict(note)
     for key, part in below.items():
-        children[key] = with_notes(children[key], part)
+        children[key] = _with_notes(children[key], part)
     if not isinstance(tree, dict):
         return type(tree)(children.values())
-    if not own:
-        return children
-    result = collections.OrderedDict(children)
-    result._metadata = own  # type: ignore[attr-defined]
-    return result
+    if own:
+        attach(children, own)
+    return children
 
 
 def notes_at(path: str | None, notes: Notes) -> Notes:

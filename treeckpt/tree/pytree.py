@@ -15,6 +15,7 @@ import numpy as np
 import optree
 
 from treeckpt.errors import MismatchError, listed, warn
+from treeckpt.tree.attached import attach
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.notes import Notes, merged, own_notes, with_notes
 from treeckpt.tree.optimizer_state import optimizers_in
@@ -162,10 +163,12 @@ def _with_notes_of(trees: Sequence[Any], result: Any, spec: optree.PyTreeSpec) -
         children[key] = _with_notes_of([tree[key] for tree in trees], result[key], child)
     if not isinstance(result, dict):
         return type(result)(children.values())
-    if not (notes := merged(map(own_notes, trees))):
-        return type(result)(children)
-    state = collections.OrderedDict(children)  # A plain dict takes no attributes.
-    state._metadata = notes  # type: ignore[attr-defined]
+    state = type(result)(children)
+    if notes := merged(map(own_notes, trees)):
+        if type(state) is dict:
+            attach(state, notes)
+        else:
+            vars(state)["_metadata"] = notes  # A state dict stays one, so torch finds the versions too.
     return state
 
 

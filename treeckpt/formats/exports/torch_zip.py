@@ -24,7 +24,7 @@ from treeckpt.formats.exports.subclasses import ExportedSubclass
 from treeckpt.formats.per_rank import noted
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.memory import TensorArray
-from treeckpt.tree.notes import Notes, module_metadata, with_notes
+from treeckpt.tree.notes import Notes, module_metadata, own_notes, with_notes
 from treeckpt.tree.paths import entries
 
 _ALIGNMENT = 64
@@ -102,10 +102,10 @@ def _plain(node: Any) -> Any:
     """A plain tree in the types that the restricted loader takes."""
     if isinstance(node, dict):
         items = {_plain(key): _plain(child) for key, child in node.items()}
-        if not hasattr(node, "_metadata"):
+        if not (notes := own_notes(node)):
             return items
         state_dict = OrderedDict(items)
-        vars(state_dict)["_metadata"] = OrderedDict(_plain(node._metadata))
+        vars(state_dict)["_metadata"] = OrderedDict(_plain(notes))
         return state_dict
     if isinstance(node, list | tuple | set):
         return type(node)(map(_plain, node))

@@ -28,6 +28,7 @@ from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.live.nodes.objects import ObjectNode
 from treeckpt.live.nodes.optimizer import OptimizerNode
 from treeckpt.saving.description import TreeToSave
+from treeckpt.tree.notes import own_notes, with_notes
 from treeckpt.tree.paths import MAX_DEPTH, join
 
 Notes = dict[str, Any]
@@ -102,7 +103,8 @@ def unpacked(tree: dict[str, Any], notes: Notes) -> dict[str, Any]:
 
     def unpack(value: Any, path: str | None) -> Any:
         if type(value) is dict:
-            value = {key: unpack(child, join(path, key)) for key, child in value.items()}
+            items = {key: unpack(child, join(path, key)) for key, child in value.items()}
+            value = with_notes(items, own) if (own := own_notes(value)) else items  # A lazy part keeps its versions.
         elif type(value) in (list, tuple):
             value = type(value)(unpack(child, join(path, key)) for key, child in enumerate(value))
         name, *arguments = noted.get(path, [None])
