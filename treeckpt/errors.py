@@ -129,6 +129,10 @@ class NewerFormatError(CheckpointError):
     """A sound checkpoint holds something that only a later release knows."""
 
 
+class PartialCheckpointError(CheckpointError):
+    """The folder is one node's part of a checkpoint, and what is wanted lies on other nodes."""
+
+
 class CheckpointWarning(UserWarning):
     """The call succeeded, but some state may not be what the caller expects.
 

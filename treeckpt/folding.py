@@ -1,9 +1,10 @@
 """Folds lines that differ only in the indices of their paths into one, such as `layers.{0-39}.weight`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+_MOST_LETTERS = 80
 _LEAST_REPEATS = 4
 """Fewer lines are clearer as they are, and a search finds their paths."""
 _PATH = re.compile(r"(?<![\w.])(?=(?:\d+\.)*[^\W\d])\w+(?:\.\w+)+")
@@ -129,3 +130,15 @@ def spans(indices: Iterable[int]) -> str:
             last = first
         first = last + 1
     return ",".join(parts)
+
+
+def numbered(noun: str, numbers: Collection[int]) -> str:
+    """A noun with some numbers, for a message. A long list is cut short.
+
+    >>> numbered("rank", [7, 0, 1, 2]), numbered("node", [3])
+    ('ranks 0-2,7', 'node 3')
+    """
+    text = spans(numbers)
+    if len(text) > _MOST_LETTERS:
+        text = text[:_MOST_LETTERS].rpartition(",")[0] + " and more"
+    return f"{noun}{'' if len(numbers) == 1 else 's'} {text}"

@@ -93,7 +93,7 @@ def test_one_folder_says_which_part_it_is(three_nodes, tmp_path, capsys):
     for use in (checkpoint["sharded"].read, lambda: treeckpt.restore(None, folder)):
         with pytest.raises(treeckpt.CheckpointError, match=f"{part}.*local_copies") as raised:
             use()
-        assert raised.type is treeckpt.CheckpointError
+        assert raised.type is treeckpt.errors.PartialCheckpointError
 
     shutil.copytree(folder, tmp_path / "copy")
     next((tmp_path / "copy").glob("*/*-sharded/c.0.0")).unlink()

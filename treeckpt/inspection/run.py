@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from treeckpt.errors import CheckpointChangedError, CheckpointError, CheckpointNotFoundError
+from treeckpt.errors import CheckpointChangedError, CheckpointError, CheckpointNotFoundError, PartialCheckpointError
 from treeckpt.inspection.roles import optimizer_state_paths
 from treeckpt.inspection.summary import CheckpointSummary
 from treeckpt.storage import Storage
@@ -95,14 +95,12 @@ def stats_of(run: StoredRun, globs: Sequence[Globs]) -> RunStats:
     _require_matches_in_some_step(run, globs)
     found, is_wanted = RunStats(run.path), glob_matcher(globs_in(globs) or True)
     for step, folder in run.folders.items():
-        is_part = False
         try:
-            checkpoint = run.open(step)
-            leaves, is_part = checkpoint._leaves, checkpoint._part is not None
+            leaves = run.open(step)._leaves
             wanted = {name: leaf for name, leaf in leaves.items() if is_wanted(name)}
             found[step] = tree_stats(wanted, folder.options)
         except CheckpointError as error:
-            found._skipped.append(_failure(step, folder, error, is_part=is_part))
+            found._skipped.append(_failure(step, folder, error))
         else:
             found._optimizer_paths |= optimizer_state_paths(leaves)
     return found
@@ -135,13 +133,13 @@ def _record(run: StoredRun, step: int) -> StepRecord:
     return StepRecord(step, "committed", folder.path, "", totals, facts, metrics, summary.notes(8)[1])
 
 
-def _failure(step: int, folder: Storage, error: CheckpointError, *, is_part: bool = False) -> StepRecord:
+def _failure(step: int, folder: Storage, error: CheckpointError) -> StepRecord:
     state: StepState = "unreadable"
     if isinstance(error, CheckpointChangedError):
         state = "pruned"
     elif isinstance(error, CheckpointNotFoundError):
         state = "unfinished" if folder.list() else "pruned"
-    elif is_part and type(error) is CheckpointError:  # Damage and failing disks have errors of their own.
+    elif isinstance(error, PartialCheckpointError):
         state = "partial"
     return StepRecord(step, state, folder.path, str(error))
 

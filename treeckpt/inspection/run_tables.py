@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from treeckpt.errors import listed, shown
-from treeckpt.folding import spans
+from treeckpt.folding import numbered
 from treeckpt.inspection.formatting import LEVELS, counted, number_text, printable, size_text
 from treeckpt.inspection.run import RunOverview, RunStats, StepRecord
 from treeckpt.inspection.tables import ResultTable, TableRow, Tone, optimizer_section
@@ -37,7 +37,7 @@ def overview_table(run: RunOverview) -> ResultTable:
     holds = f"{counted(len(committed), 'step')}, {size}" if committed else "no committed step"
     notes = _error_notes(run.records)
     if partial := [record.step for record in committed if "part" in record.totals]:
-        notes.append(f"This node holds only a part of {_steps_text(partial)}. The sizes are of whole steps.")
+        notes.append(f"This node holds only a part of {numbered('step', partial)}. The sizes are of whole steps.")
     if run.earlier:
         holds = f"the latest {holds}"
         notes.append(f"{counted(run.earlier, 'earlier step')} left out. `treeckpt show` prints them all.")
@@ -129,14 +129,10 @@ def _skipped_notes(records: Sequence[StepRecord]) -> list[str]:
     notes = []
     for state, words in _LEFT_OUT_AS.items():
         if steps := [record.step for record in records if record.state == state]:
-            notes.append(f"Left out as {words}: {_steps_text(steps)}.")
+            notes.append(f"Left out as {words}: {numbered('step', steps)}.")
     if any(record.state == "partial" for record in records):
         notes.append("To read all of a step, copy the nodes' folders over one another, and look at the copy.")
     return notes + _error_notes(records)
-
-
-def _steps_text(steps: Sequence[int]) -> str:
-    return f"{'step' if len(steps) == 1 else 'steps'} {spans(steps)}"
 
 
 def _error_notes(records: Sequence[StepRecord]) -> list[str]:

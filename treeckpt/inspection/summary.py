@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from treeckpt.folding import spans
+from treeckpt.folding import numbered
 from treeckpt.inspection.formatting import count_text, counted, printable, size_text, value_text
 from treeckpt.inspection.outline import Unsaveable, ties
 from treeckpt.inspection.placement import RankedBoxes, sharding_text, written
@@ -190,7 +190,7 @@ def leaf_facts(array: LazyArray) -> dict[str, str]:
     facts = {
         "size": size_text(array.nbytes),
         "elements": f"{math.prod(array.shape):,}",
-        "written by": f"{'ranks' if len(ranks) > 1 else 'rank'} {printable(spans(ranks), 80)}" if ranks else "",
+        "written by": numbered("rank", ranks) if ranks else "",
         "differs between": counted(len(array.by_rank.load), "rank") if array.by_rank else "",
         "device": str(array.device or ""),
         "sharding": sharding_text(array),

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from treeckpt.errors import CheckpointChangedError, CorruptCheckpointError, listed, shown
+from treeckpt.folding import numbered
 from treeckpt.peers.links import PeerLinks
 from treeckpt.peers.storage import PooledStorage
 from treeckpt.peers.survey import FoundSave, NodeInventory, choose_run, find_nodes, inventory_at, newest_save
@@ -15,7 +16,6 @@ from treeckpt.ranks.exchange import Exchange
 from treeckpt.storage import Storage
 from treeckpt.store.commit import read_manifest
 from treeckpt.store.manifest import MANIFEST, Manifest, decode_tree
-from treeckpt.store.parts import numbered
 
 logger = logging.getLogger("treeckpt")
 

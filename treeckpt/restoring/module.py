@@ -87,14 +87,11 @@ class _ModulePlanner:
         """How the names start in each outermost submodule whose load code may change what it gets."""
         code = self._node.load_code if self._runs_wrapper_hooks else self._node.load_code_without_wrappers()
         scopes: list[str] = []
-        amiss = None
         for start in sorted(code):
             if scopes and start.startswith(scopes[-1]):
                 continue
-            if code[start] == "names":
-                amiss = self._misfits() if amiss is None else amiss
-                if not any(name.startswith(start) for name in amiss):
-                    continue
+            if code[start] == "names" and not any(name.startswith(start) for name in self._misfits):
+                continue
             scopes.append(start)
         return tuple(scopes)
 
@@ -174,6 +171,7 @@ class _ModulePlanner:
     def _has_bare_names(self) -> bool:
         return all(bare(start + "x") == start + "x" for starts in self._node.submodules.values() for start in starts)
 
+    @cached_property
     def _misfits(self) -> dict[str, str]:
         """How each name fails to fit as it is: as `"missing"`, `"extra"`, `"shape"` or `"dtype"`."""
         node, paths = self._node, self._saved_paths
@@ -211,7 +209,7 @@ class _ModulePlanner:
             if name not in kept and isinstance(value, LazyArray) and not name.endswith(EXTRA_STATE)
         }
         others = {name: value for name, value in values.items() if name not in kept and name not in saved}
-        misfits = {name: kind for name, kind in self._misfits().items() if name not in direct and not self._stays(name)}
+        misfits = {name: kind for name, kind in self._misfits.items() if name not in direct and not self._stays(name)}
         versions = self._saved_versions(scopes)
         is_current = self._counts_as_current(misfits, scopes)
         own = module_metadata(node.metadata) if is_current else {}

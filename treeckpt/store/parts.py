@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from treeckpt.errors import CheckpointError, CorruptCheckpointError, shown
+from treeckpt.errors import CorruptCheckpointError, PartialCheckpointError, shown
+from treeckpt.folding import numbered
 from treeckpt.layout.box import Box, Shape
 from treeckpt.storage import Storage
 from treeckpt.store.manifest import ATTEMPT_FILE, MAX_BYTES, Manifest, parsing
@@ -96,8 +97,8 @@ def part_in(storage: Storage, manifest: Manifest) -> NodePart | None:
     return NodePart(nodes, len(manifest.local.nodes), ranks, len(manifest.indexes))
 
 
-def only_a_part(path: str, part: object, consequence: str) -> CheckpointError:
-    return CheckpointError(
+def only_a_part(path: str, part: object, consequence: str) -> PartialCheckpointError:
+    return PartialCheckpointError(
         f"{shown(path)} is {part}, so {consequence}. Restore on the job's nodes together, with "
         "Options(local_copies=...), or copy the nodes' folders over one another."
     )
@@ -114,20 +115,3 @@ class AbsentArray(LazyArray):
 
     def fill(self, box: Box, out: Bits) -> None:
         raise only_a_part(self._path, self._part, f"it lacks the value that rank {self._rank} wrote")
-
-
-def numbered(noun: str, numbers: Iterable[int], most: int = 16) -> str:
-    """Some numbers as ranges, for a message.
-
-    >>> numbered("rank", [7, 0, 1, 2]), numbered("node", [3])
-    ('ranks 0-2, 7', 'node 3')
-    """
-    ordered = sorted(numbers)
-    runs: list[list[int]] = []
-    for number in ordered:
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
-    return f"{noun}{'' if len(ordered) == 1 else 's'} {text}{' and more' if len(runs) > most else ''}"
