@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import marshal
 import pickle
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,8 +24,9 @@ from treeckpt.live.nodes.optimizer import OptimizerNode
 from treeckpt.store.manifest import encode_tree
 from treeckpt.tree.equality import checksum, fingerprint, ties_among
 from treeckpt.tree.leaf import LazyArray, MeshSharding
-from treeckpt.tree.notes import CHECKSUM, MESHES, Notes, field_by_path
-from treeckpt.tree.paths import ByRank, Entry, Route, by_path, entries, entry_list, items_of, join, path_of
+from treeckpt.tree.notes import CHECKSUM, MESHES, NEEDS_VERSION_2, Notes, field_by_path
+from treeckpt.tree.optimizer_state import WHOLE_STATE
+from treeckpt.tree.paths import LABEL, ByRank, Entry, Route, by_path, entries, entry_list, items_of, join, path_of
 
 SCALAR, DECLARED, UNDECLARED = "scalar", "declared", "undeclared"
 """The forms of leaves other than arrays. The last two are kept per rank: by `PerRank`, or because they differ."""
@@ -31,6 +34,7 @@ Renumbering = dict[tuple[str, int], int]
 """For each optimizer's path and group whose number changes once all stages' groups are merged, the new number."""
 Compared = dict[str, int | None]
 """The paths that several ranks hold a copy of. A sharded one has the number of its set of like arrays."""
+_WHOLE_STATE_PATH = re.compile(rf"(^|\.)state\..+\.{WHOLE_STATE}(\.|$)")
 
 
 class UndeclaredByRank(ByRank):
@@ -100,6 +104,9 @@ class TreeToSave:
         notes = capture.notes()
         if meshes := meshes_of(leaf.sharding for _, leaf in leaves.values() if isinstance(leaf, LazyArray)):
             notes[""] = notes.get("", {}) | {MESHES: meshes}
+        has_new_type = any(isinstance(node.value, io.BytesIO | torch.ScriptObject) for node in capture.nodes)
+        if has_new_type or _needs_version_2(leaves):
+            notes[""] = notes.get("", {}) | {NEEDS_VERSION_2: True}
         # The items of a list that follows the groups only make sense together with the other stages'.
         merged = {route[:depth] for route in capture.group_lists for depth in range(len(route) + 1)}
         return TreeToSave(
@@ -113,6 +120,19 @@ class TreeToSave:
             notes=notes,
             stepped=[tensor for node in optimizers for tensor in node.changed_by_step()],
         )
+
+
+def _needs_version_2(leaves: dict[str, Entry], above: str = "") -> bool:
+    """Release 0.1 would give a dict in the place of a jagged tensor, or of a parameter's state that is one value."""
+    for path, (_, leaf) in leaves.items():
+        if type(leaf) is ByRank:
+            if _needs_version_2(entries(leaf, keep_lists=True), f"{above}{path}."):
+                return True
+            continue
+        is_jagged = type(leaf) is str and path.endswith(LABEL) and leaf.startswith('["jagged"')
+        if is_jagged or (WHOLE_STATE in path and _WHOLE_STATE_PATH.search(above + path)):
+            return True
+    return False
 
 
 class ArrayForm(NamedTuple):

@@ -21,7 +21,7 @@ from treeckpt.layout.chunks import Layout
 from treeckpt.options import MiB
 from treeckpt.tree import scalars
 from treeckpt.tree.bits import ITEMSIZE, digest
-from treeckpt.tree.notes import CHECKSUM, DRIFTED, WRAPPER_HOOKS, Notes, field_by_path
+from treeckpt.tree.notes import CHECKSUM, DRIFTED, NEEDS_VERSION_2, WRAPPER_HOOKS, Notes, field_by_path
 from treeckpt.tree.paths import MAX_DEPTH
 
 FOLDER = r"\d{4,}-[A-Za-z0-9_.-]*"
@@ -230,7 +230,8 @@ class Manifest:
 
     def version(self) -> int:
         """The oldest version whose readers give the right values. A reader of version 1 takes no notice of notes."""
-        return 2 if any(note.get(WRAPPER_HOOKS) or DRIFTED in note for note in self.notes.values()) else 1
+        fields = WRAPPER_HOOKS, DRIFTED, NEEDS_VERSION_2
+        return 2 if any(note.get(field, False) is not False for note in self.notes.values() for field in fields) else 1
 
     def dump(self) -> bytes:
         body = {
@@ -286,7 +287,7 @@ def _encode_notes(notes: Notes) -> dict[str, Any]:
     """Each distinct note is written once, with its paths. Checksums have a member of their own."""
     paths: dict[str, list[str]] = {}
     for path, note in notes.items():
-        if rest := {field: value for field, value in note.items() if field != CHECKSUM}:
+        if rest := {field: value for field, value in note.items() if field not in (CHECKSUM, NEEDS_VERSION_2)}:
             paths.setdefault(json.dumps(encode_tree(rest)), []).append(path)
     rows = [[json.loads(note), alike] for note, alike in paths.items()]
     return {"unsaved": field_by_path(notes, CHECKSUM), "notes": rows}

@@ -33,6 +33,8 @@ MESHES = OWN + "meshes"
 """At the root, the device meshes of the tree that was saved."""
 DRIFTED = OWN + "drifted"
 """At the path of a DTensor whose replicas differed, the layout on which each rank gets its own back."""
+NEEDS_VERSION_2 = OWN + "needs_version_2"
+"""At the root of a tree that is being saved, that it has a value which release 0.1 would misread. It is not stored."""
 _INHERITED = (WRAPPER_HOOKS, MESHES)
 """The fields that also hold for everything below their path."""
 
