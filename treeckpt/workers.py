@@ -52,6 +52,7 @@ def run_tasks(
     label: str | None = None,
     busy: bool = False,
     cores: int | None = None,
+    is_awaited: Callable[[], bool] = lambda: True,
 ) -> None:
     """Run the tasks, roughly in order, and raise the first failure once no task is running.
 
@@ -61,6 +62,7 @@ def run_tasks(
     `busy` tasks may never wait, as reads from the page cache do not, and more threads than cores then slow them
     down. They get more only while cores are idle. `cores` is how many they can keep busy, if not all: that is 1 for
     tasks that mostly run Python, since threads would only take the interpreter's lock from one another.
+    Background work passes `is_awaited`. Until that is true, it leaves half of the cores to training.
     """
     if not (batches := _batched(_joined(tasks))):
         return
@@ -68,7 +70,7 @@ def run_tasks(
     usable = cores or machine
     queue = iter(batches)
     failures: list[BaseException] = []
-    room = threading.Condition()
+    room, hiring = threading.Condition(), threading.Lock()
     inflight = done = 0
 
     def work() -> None:
@@ -94,9 +96,13 @@ def run_tasks(
                     room.notify_all()
             if busy and time.process_time() - spent < _SATURATED * usable * (time.monotonic() - began):
                 hire(len(threads) + 2)
+            else:
+                hire(at_first)  # Someone may have begun to wait.
 
     def hire(wanted: int) -> None:
-        with contextlib.suppress(RuntimeError):  # No more threads are to be had; those there are do the work.
+        if not is_awaited():
+            wanted = min(wanted, machine // 2)
+        with hiring, contextlib.suppress(RuntimeError):  # No more threads are to be had; those there are do the work.
             while len(threads) + 1 < min(wanted, count):
                 (thread := threading.Thread(target=work, name="treeckpt-io")).start()
                 threads.append(thread)
@@ -105,11 +111,12 @@ def run_tasks(
     average = total // len(batches)
     most = min(_MOST_THREADS, 4 * max(machine, 2)) if busy else _MOST_THREADS
     count = min(len(batches), most, options.max_inflight_bytes // max(average, 1))
+    at_first = usable if busy else count
     threads: list[threading.Thread] = []
     began, spent = time.monotonic(), time.process_time()
 
     def lead() -> None:
-        hire(usable if busy else count)
+        hire(at_first)
         work()
         for thread in threads:
             thread.join()

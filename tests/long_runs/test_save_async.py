@@ -3,6 +3,7 @@ import logging
 import os
 import re
 import threading
+from concurrent.futures import Future
 
 import numpy as np
 import psutil
@@ -18,6 +19,7 @@ from tests.helpers import assert_same, counting
 from tests.launch import launch
 from tests.long_runs.scenes import outcome, python, stalled, stalled_until_awaited
 from treeckpt import transforms
+from treeckpt.store.zarr import ZarrArray
 
 MiB = 1 << 20
 
@@ -290,3 +292,30 @@ def _group_destroyed(path):
 def test_a_save_outlives_the_process_group(tmp_path):
     launch(2, _group_destroyed, tmp_path)
     assert_same(treeckpt.restore(None, tmp_path), counting(4))
+
+
+def test_a_background_write_leaves_half_of_the_cores_until_it_is_awaited(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    writers, halfway, go_on, write = [], threading.Event(), threading.Event(), ZarrArray.write
+
+    def watched(array, box, bits):
+        writers.append(threading.current_thread())
+        if len(writers) >= 8:
+            halfway.set()
+            go_on.wait()
+        write(array, box, bits)
+
+    def wait_and_release(future, timeout=None):
+        go_on.set()
+        return exception(future, timeout)
+
+    exception = Future.exception
+    monkeypatch.setattr(ZarrArray, "write", watched)
+    tree = {"large": counting(24, 1 << 20, dtype=torch.int32)}
+    future = treeckpt.save_async(tree, tmp_path / "saved", options=treeckpt.Options(chunk_bytes=4 * MiB))
+    assert halfway.wait(60)
+    before = set(writers)
+    monkeypatch.setattr(Future, "exception", wait_and_release)
+    future.result()
+    assert len(before) <= 2 < len(set(writers))
+    assert_same(treeckpt.restore(None, tmp_path / "saved"), tree)

@@ -39,6 +39,7 @@ class PendingSave(Future[None]):
         self.set_running_or_notify_cancel()
         self._seen = seen
         self._pid = os.getpid()
+        self._is_awaited = False
 
     @staticmethod
     def finished() -> PendingSave:
@@ -59,7 +60,13 @@ class PendingSave(Future[None]):
         """Wait for the end, and return the failure without counting that as a look."""
         if self._pid != os.getpid():
             raise CheckpointError("This save belongs to the parent process, so a forked child cannot wait for it.")
+        if timeout != 0:
+            self._is_awaited = True
         return super().exception(timeout)
+
+    def is_awaited(self) -> bool:
+        """Whether the program has waited for this save, or has ended. There is then no training to spare."""
+        return self._is_awaited or not threading.main_thread().is_alive()
 
     def has_unseen_failure(self) -> bool:
         return not self._seen and self._pid == os.getpid() and self.done() and self.wait() is not None
@@ -191,8 +198,10 @@ def start(
             _launch(PendingSave(seen=True), owner, lane, refuse)
             raise
         blocked = time.perf_counter() - called
+        pending = PendingSave()
+        request = dataclasses.replace(request, is_awaited=pending.is_awaited)
         write = partial(_write, request, options, path, lane, accepted, (called, blocked), then, follows)
-        staged.readers.append(pending := _launch(PendingSave(), owner, lane, write))
+        staged.readers.append(_launch(pending, owner, lane, write))
     # Another rank may be raising the earlier failure from this very call. Unless this rank raises now too,
     # the two would fail each other's saves by turns, for ever.
     if earlier.wait() is not None and not accepted.result():
@@ -217,7 +226,7 @@ def _write(
     def accept() -> None:
         accepted.set_result(True)
         if follows is not None:  # It would otherwise have to share the processor and the network with this one.
-            follows.wait()
+            Future.exception(follows)  # Unlike `wait`, this does not hurry it.
 
     try:
         with open_save(options, path, lane) as run:

@@ -143,10 +143,12 @@ class NodeParticipant(Participant):
         self.manifest = b""
         self.warnings: list[str] = []
 
-    def write_with_copies(self, base: Storage | None, manifest_of: Callable[[list[Written]], Manifest]) -> None:
+    def write_with_copies(
+        self, base: Storage | None, is_awaited: Callable[[], bool], manifest_of: Callable[[list[Written]], Manifest]
+    ) -> None:
         """Do all that comes before the commit. `manifest_of` runs on rank 0."""
         exchange, storage = self._exchange, self._storage
-        written = self.write(base)
+        written = self.write(base, is_awaited)
         with self._blaming_the_first_failure():
             size, file_list = write_file_list(storage, self._attempt, self._share, exchange.check)
         exchange.agree(None, len)  # From here on, a rank sees the index of every rank that has the same folder.

@@ -27,9 +27,9 @@ class Participant:
         self.acts_for_folder = exchange.rank == 0
         """Whether it is this rank that removes the folder's older files."""
 
-    def write(self, base: Storage | None) -> Written:
+    def write(self, base: Storage | None, is_awaited: Callable[[], bool]) -> Written:
         try:
-            return write_share(self._storage, self._attempt, self._share, self._exchange.check, base)
+            return write_share(self._storage, self._attempt, self._share, self._exchange.check, base, is_awaited)
         except StorageError:
             with contextlib.suppress(StorageError):
                 if not self._storage.exists(index_key(self._attempt, self._share.rank)):

@@ -63,12 +63,18 @@ def overlappable(tree: TreeToSave) -> tuple[dict[int, TensorArray], list[Watched
 
 
 class OverlappedCopy:
-    """Runs `start` on a thread. `finish` waits for what that has queued on devices."""
+    """Runs `start` on a thread. `finish` waits for what that has queued on devices.
 
-    def __init__(self, watched: list[WatchedTensor], start: Callable[[], None], finish: Callable[[], None]) -> None:
+    `start` is given a function that says whether training has begun to wait for the copy.
+    """
+
+    def __init__(
+        self, watched: list[WatchedTensor], start: Callable[[Callable[[], bool]], None], finish: Callable[[], None]
+    ) -> None:
         self._watched, self._start, self._finish = watched, start, finish
         self._ids = {id(tensor) for _, tensor, _ in watched}
         self._is_queued, self._lock = threading.Event(), threading.Lock()
+        self._is_awaited = threading.Event()
         self._failure: BaseException | None = None
 
     def begin(self) -> None:
@@ -91,6 +97,7 @@ class OverlappedCopy:
 
     def finish(self) -> None:
         """Wait for the copy, and see whether anything has written to the tensors. After this, anything may."""
+        self._is_awaited.set()
         self._is_queued.wait()
         with self._lock:
             self._finish()
@@ -109,7 +116,7 @@ class OverlappedCopy:
 
     def _run(self) -> None:
         try:
-            self._start()
+            self._start(self._is_awaited.is_set)
         except BaseException as error:
             self._failure = error
         finally:

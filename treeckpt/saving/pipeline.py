@@ -72,6 +72,7 @@ class SaveRequest:
     """What one rank was asked to save, and where. `needs_base` makes it an error if `base` holds no checkpoint.
 
     A manager with local copies gives the `origin`, which it takes from all of the run's steps.
+    `is_awaited` is false while the save runs in the background and nothing waits for it.
     """
 
     tree: TreeToSave
@@ -81,6 +82,7 @@ class SaveRequest:
     base: Storage | None
     needs_base: bool = True
     origin: Origin | None = None
+    is_awaited: Callable[[], bool] = lambda: True
 
 
 @uncollected()
@@ -199,12 +201,12 @@ class SaveRun:
         share = share_of(self.exchange.rank, leaves, plan, self._options)
         if self._nodes is None:
             self.participant = Participant(self.exchange, request.storage, attempt, share)
-            written = self.participant.write(request.base)
+            written = self.participant.write(request.base, request.is_awaited)
             request.tree.require_unchanged()
             self.participant.agree_on_outcome(written, partial(self._commit, plan))
         else:
             self.participant = on_node = NodeParticipant(self.exchange, request.storage, attempt, share, self._nodes)
-            on_node.write_with_copies(request.base, partial(self.manifest, plan))
+            on_node.write_with_copies(request.base, request.is_awaited, partial(self.manifest, plan))
             request.tree.require_unchanged()
             on_node.agree_on_outcome(None, partial(self._commit_on_first_node, on_node))
             on_node.commit_on_other_nodes()

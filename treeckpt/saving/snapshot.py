@@ -134,7 +134,7 @@ class StagingMemory:
             self._is_pinned = devices.pin(self._memory, device)
 
 
-def _start(copies: list[_Copy], options: Options) -> None:
+def _start(copies: list[_Copy], options: Options, is_awaited: Callable[[], bool] = lambda: True) -> None:
     """Queue the copies from devices that have streams, and then make all the others."""
     by_device: dict[torch.device, list[tuple[_Copy, Bits, torch.Tensor, str]]] = {}
     tasks: list[Task] = []
@@ -153,7 +153,7 @@ def _start(copies: list[_Copy], options: Options) -> None:
             for copy, out, view, dtype in queued:
                 copy.event = devices.start_copy(from_bits(out, dtype), view.detach(), stream)
     is_from_memory = all(isinstance(copy.source, TensorArray) for copy in copies)
-    run_tasks(tasks, options, label="Copying", busy=is_from_memory)
+    run_tasks(tasks, options, label="Copying", busy=is_from_memory, is_awaited=is_awaited)
 
 
 def _finish(copies: list[_Copy]) -> None:

@@ -63,14 +63,21 @@ class Written(NamedTuple):
 
 
 def write_share(
-    storage: Storage, attempt: str, share: Share, check: Callable[[], None], base: Storage | None = None
+    storage: Storage,
+    attempt: str,
+    share: Share,
+    check: Callable[[], None],
+    base: Storage | None,
+    is_awaited: Callable[[], bool],
 ) -> Written:
     """Write a share durably. Files that `base` has already are hard-linked, where that is possible."""
     key = index_key(attempt, share.rank)
     storage.write(key, b"{}")  # Writes make a deleted folder anew, and only this file's absence shows the loss.
     earlier = None if base is None else BaseCheckpoint(base, storage, share.rank)
     writer = _ShareWriter(storage, attempt, share, earlier)
-    writer.write(partial(run_tasks, options=storage.options, check=check))
+    run = partial(run_tasks, options=storage.options, check=check)
+    # Requests to a server mostly wait, so many at once take little from training.
+    writer.write(partial(run, is_awaited=is_awaited) if storage.is_local else run)
     index = RankIndex(writer.records, writer.pack_sizes, share.own, share.values).dump()
     if not storage.exists(key):
         raise StorageError(f"{storage.name(attempt)} was deleted during the save, which is dropped.")
