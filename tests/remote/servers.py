@@ -6,7 +6,7 @@ import re
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 
 @dataclass
@@ -79,11 +79,14 @@ class WebServer:
 
 
 class HubServer(WebServer):
-    """The model `owner/model`. `commits` gives the folder of each commit, and `branches` the commit of each name."""
+    """The model `owner/model`. `commits` gives the folder of each commit, and `branches` the commit of each name.
+
+    A model's description lists only its first `described` files, and its tree comes in pages of two.
+    """
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.commits, self.branches, self.token = {}, {}, None
+        self.commits, self.branches, self.token, self.described = {}, {}, None, None
 
     def commit(self, folder, branch="main"):
         self.branches[branch] = commit = f"{len(self.commits) + 1:040x}"
@@ -91,7 +94,7 @@ class HubServer(WebServer):
         return commit
 
     def answer(self, request):
-        asked = re.fullmatch(r"/api/models/owner/model(?:/revision/(.+))?", request.path)
+        asked = re.fullmatch(r"/api/models/owner/model(?:/(?:revision|tree)/(.+))?", request.path)
         wanted = re.fullmatch(r"/owner/model/resolve/([^/]+)/(.+)", request.path)
         if not (asked or wanted) or (self.token and request.headers.get("authorization") != f"Bearer {self.token}"):
             return Reply(401, headers={"X-Error-Code": "RepoNotFound"})
@@ -101,11 +104,25 @@ class HubServer(WebServer):
             return Reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         folder = self.commits[commit]
         if asked:
-            names = [{"rfilename": str(file.relative_to(folder))} for file in folder.rglob("*") if file.is_file()]
+            if "/tree/" in request.path:
+                return self._tree_page(request, folder)
+            files = sorted(filter(Path.is_file, folder.rglob("*")))[: self.described]
+            names = [{"rfilename": str(file.relative_to(folder))} for file in files]
             return Reply(200, json.dumps({"id": "owner/model", "sha": commit, "siblings": names}).encode())
         reply = file_reply(folder / wanted[2], request.range)
         reply.headers["X-Repo-Commit"] = commit
         return reply
+
+    def _tree_page(self, request, folder):
+        def entry(path):
+            kind = "file" if path.is_file() else "directory"
+            return {"type": kind, "path": str(path.relative_to(folder)), "size": path.stat().st_size, "oid": "0"}
+
+        query = dict(parse_qsl(request.query.lower()))
+        paths, first = sorted(folder.glob("**/*" if query.get("recursive") == "true" else "*")), int(query.get("at", 0))
+        following = {"Link": f'<{self.url}{request.path}?recursive=true&at={first + 2}>; rel="next"'}
+        body = json.dumps(list(map(entry, paths[first : first + 2]))).encode()
+        return Reply(200, body, following if paths[first + 2 :] else {})
 
 
 class _Listener(http.server.ThreadingHTTPServer):

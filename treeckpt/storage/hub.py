@@ -6,12 +6,15 @@ there, and any other by ranges, as from any web server. So nothing is added to t
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urljoin
 
 from treeckpt.errors import CheckpointError, CheckpointNotFoundError, shown, warn
 from treeckpt.options import Options
@@ -28,7 +31,10 @@ from treeckpt.storage.requests import (
     PASSING_STATUSES,
     PassingError,
     RequestError,
+    answered,
     basic_authorization,
+    headers_for,
+    request,
     retrying,
     seconds_to_wait,
 )
@@ -41,10 +47,13 @@ Token = str | bool | None
 
 _URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?", re.ASCII | re.IGNORECASE)
 _LOG_IN = "If it is private or gated, get access to it, and log in with `hf auth login` or set HF_TOKEN."
+_INSTALL = "Install it with: pip install 'treeckpt[hub]'"
+_OLDEST_RELEASE = (2, 8)
+_RELIABLE_FILES = 1000  # The Hub may cut a longer list of files short in a model's description, without saying so.
 
 
 class Commit(NamedTuple):
-    """A commit's hash and files. Where the Hub was not asked, `is_whole` is false: these are only the cached files."""
+    """A commit's hash and files. Unless `is_whole`, the commit's list is unknown, and these are the cached files."""
 
     hash: str
     names: frozenset[str]
@@ -166,8 +175,7 @@ class HubStorage(WebStorage):
 
     def _file(self, key: str) -> WebFile:
         if _library().is_offline_mode():
-            name = shown(self.name(key))
-            raise StorageError(f"Could not read {name}: it is not in Hugging Face's cache, and HF_HUB_OFFLINE is set.")
+            raise _not_cached(shown(self.name(key)), self._repository)
         return super()._file(key)
 
     def _url(self, name: str) -> str:
@@ -185,8 +193,21 @@ def _library() -> Any:
     try:
         import huggingface_hub.file_download  # This also loads `constants`, `errors` and `utils`.
     except ImportError as error:
-        raise CheckpointError("hf:// needs huggingface_hub. Install it with: pip install 'treeckpt[hub]'") from error
+        raise CheckpointError(f"hf:// needs huggingface_hub. {_INSTALL}") from error
+    installed = huggingface_hub.__version__
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _OLDEST_RELEASE:
+        oldest = ".".join(map(str, _OLDEST_RELEASE))
+        raise CheckpointError(
+            f"hf:// needs huggingface_hub {oldest} or newer, and {installed} is installed. {_INSTALL}"
+        )
     return huggingface_hub
+
+
+def _not_cached(path: str, repository: _Repository) -> StorageError:
+    return StorageError(
+        f"Could not read {path}: it is not in Hugging Face's cache, and HF_HUB_OFFLINE is set. "
+        f"`hf download {repository.id}` fills the cache."
+    )
 
 
 def _headers(token: Token) -> dict[str, str]:
@@ -218,10 +239,7 @@ def _look_up(repository: _Repository, path: str, token: Token, seconds: float) -
     cached = _cached_commit(repository)
     if hub.is_offline_mode():
         if cached is None:
-            raise StorageError(
-                f"Could not read {path}: it is not in Hugging Face's cache, and HF_HUB_OFFLINE is set. "
-                f"`hf download {repository.id}` fills the cache."
-            )
+            raise _not_cached(path, repository)
         return cached
 
     def ask() -> Commit | CheckpointError:
@@ -247,7 +265,9 @@ def _look_up(repository: _Repository, path: str, token: Token, seconds: float) -
             raise failure(f"the Hub is out of reach ({type(error).__name__}: {scrubbed(str(error))})") from None
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise RequestError("the Hub's answer names no commit")
-        names = (file.rfilename for file in info.siblings or ())
+        names = [file.rfilename for file in info.siblings or ()]
+        if not 0 < len(names) < _RELIABLE_FILES:
+            names = _files_in_tree(repository.id, info.sha, path, _headers(token), seconds)
         return Commit(info.sha, frozenset(name for name in names if ".." not in name.split("/")), True)
 
     try:
@@ -262,11 +282,41 @@ def _look_up(repository: _Repository, path: str, token: Token, seconds: float) -
     return found
 
 
+def _files_in_tree(repository: str, commit: str, path: str, headers: Mapping[str, str], seconds: float) -> list[str]:
+    """All files of a commit, page by page. `list_repo_tree` would wait for a page without a time limit."""
+    first = f"{_library().constants.ENDPOINT}/api/models/{repository}/tree/{commit}?recursive=true"
+
+    def page(url: str) -> tuple[list[str], str | None]:
+        """The files on a page, and the URL of the next one."""
+        with request("GET", url, headers_for(url, first, headers), seconds) as (last_url, reply):
+            if reply.status != 200:
+                raise RequestError(answered(reply))
+            body, link = reply.read(), re.search(r'<([^>]*)>;\s*rel="?next', reply.headers.get("Link", ""))
+        try:
+            files = [entry["path"] for entry in json.loads(body) if entry["type"] == "file"]
+            return files, urljoin(last_url, link[1]) if link else None
+        except (ValueError, TypeError, KeyError):
+            raise RequestError("the Hub's answer is no list of files") from None
+
+    names: list[str] = []
+    following: str | None = first
+    while following is not None:
+        files, following = retrying(f"list {path}", partial(page, following), seconds)
+        names += files
+    return names
+
+
 def _cached_commit(repository: _Repository) -> Commit | None:
+    """The commit in the cache. Its full list of files keeps a partial download from opening as another checkpoint."""
     hub = _library()
     try:
         commit = hub.HfApi().resolve_revision(repository.id, revision=repository.revision, local_files_only=True)
     except (hub.errors.RevisionResolutionError, ValueError, OSError):
         return None
     names = LocalStorage(_snapshot(repository.id, commit.resolved), Options()).list(deep=True)
-    return Commit(commit.resolved, frozenset(names), False) if names else None
+    if not names:
+        return None
+    with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):  # A download of single files leaves no list.
+        tree = hub.get_cached_repo_tree(repository.id, revision=commit.resolved)
+        return Commit(commit.resolved, frozenset(file.path for file in tree), True)
+    return Commit(commit.resolved, frozenset(names), False)
