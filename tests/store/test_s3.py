@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import pytest
@@ -290,6 +291,26 @@ def test_a_wrong_key_is_refused_at_the_first_request(s3, monkeypatch, verb):
     with pytest.raises(treeckpt.CheckpointError, match=r"InvalidAccessKeyId.*HTTP 403"):
         verb(f"{s3.url}/a")
     assert s3.server is None or len(s3.server.seen) == 1
+
+
+def test_no_traceback_shows_a_token_or_a_password(moto, monkeypatch):
+    def shown_by(url, cause):
+        with pytest.raises(treeckpt.CheckpointError, match=cause) as caught:
+            treeckpt.open(url)
+        return "".join(traceback.format_exception(caught.value))
+
+    def expired(request, serve):  # S3 repeats the token that it refuses.
+        reply = refusal(400, "ExpiredToken")
+        reply.data = reply.data.replace(b"</Error>", f"<Token-0>{secret}</Token-0></Error>".encode())
+        return reply
+
+    secret, moto.server.fault = "SECRET", expired
+    monkeypatch.setenv("AWS_SESSION_TOKEN", secret)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto.server.endpoint.replace("//", f"//ada:{secret}@"))
+    assert secret not in shown_by(f"{moto.url}/a", f"at {moto.server.endpoint}: ExpiredToken")
+    assert secret not in shown_by(f"{moto.url}/a?X-Amz-Signature={secret}", "with credentials")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://ada:{secret}@")
+    assert secret not in shown_by(f"{moto.url}/a", "Invalid endpoint")
 
 
 def test_a_wrong_endpoint_gets_few_tries(s3, monkeypatch):

@@ -29,7 +29,7 @@ from treeckpt.storage.base import (
 from treeckpt.storage.gcs import GcsClient
 from treeckpt.storage.remote import RemoteStorage
 from treeckpt.storage.uploads import Upload
-from treeckpt.storage.urls import without_credentials
+from treeckpt.storage.urls import path_to_show, scrubbed, without_credentials
 
 if TYPE_CHECKING:
     from treeckpt.storage.web_file import WebFile
@@ -37,6 +37,9 @@ if TYPE_CHECKING:
 _SIZE_LIMIT = 1 << 46  # No object store takes an object of this size.
 FIRST_CONTACT_SECONDS = 10.0
 _UNSIGNED_SECONDS = 10.0
+_SIGNED_QUERY = re.compile(r"[?&](X-Amz-|X-Goog-)?(Signature|Credential|Security-Token)=", re.IGNORECASE)
+# The parts of a refusal in which a server repeats the request's token or signature. TensorStore may cut them short.
+_ECHOED = re.compile(r"<(Token-\d+|CanonicalRequest\w*|StringToSign\w*|SignatureProvided)>.*?(</\1>|'\]|$)", re.DOTALL)
 # TensorStore's own default retries for a quarter of an hour, which looks like a hang. Two minutes outlast the
 # 503s with which S3 answers a burst on a new prefix.
 _PATIENT = {"max_retries": 20, "initial_delay": "250ms", "max_delay": "8s"}
@@ -50,7 +53,7 @@ class ObjectStorage(RemoteStorage):
         scheme, _, rest = path.partition("://")
         bucket, *parts = rest.split("/")
         scheme, parts = scheme.lower(), [part for part in parts if part]
-        if "@" in bucket or (":" in bucket and "@" in rest):
+        if "@" in bucket or (":" in bucket and "@" in rest) or _SIGNED_QUERY.search(rest):
             raise CheckpointError(
                 f"{shown(without_credentials(path))} was given with credentials, which {scheme}:// does not take in "
                 "the URL. Put them in the environment or in the cloud's configuration files."
@@ -67,7 +70,7 @@ class ObjectStorage(RemoteStorage):
         try:
             self._bucket = _bucket(scheme, bucket, settings, configuration_state())
         except ValueError as error:
-            raise StorageError(f"Could not use the AWS configuration for {self.path}: {error}") from error
+            raise StorageError(f"Could not use the AWS configuration for {self.path}: {scrubbed(str(error))}") from None
 
     def stat(self, key: str) -> FileStatus | None:
         status = self._file_status(key) if key or self._prefix else None
@@ -259,7 +262,9 @@ class ObjectStorage(RemoteStorage):
     def _failure(self, verb: str, place: str, error: Exception) -> StorageError:
         if isinstance(error, TimeoutError) or str(error).startswith("ABORTED"):
             self._bucket.doubt()
-        endpoint = self._bucket.endpoint
+        if _ECHOED.search(str(error)):  # A traceback shows this error too, as the cause.
+            error.args = (_ECHOED.sub(r"<\1>...\2", str(error)),)
+        endpoint = self._bucket.endpoint and path_to_show(self._bucket.endpoint)
         return super()._failure(verb, f"{place} at {endpoint}" if endpoint else place, error)
 
 

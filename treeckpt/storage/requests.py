@@ -195,9 +195,12 @@ def _pool(proxy: str | None, process: int) -> Any:
     """`process` keeps a forked child from using its parent's connections."""
     if proxy is None:
         return urllib3.PoolManager(maxsize=_CONNECTIONS)
-    authorization = basic_authorization(proxy)
-    headers = {"Proxy-Authorization": authorization} if authorization else None
-    return urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=_CONNECTIONS)
+    try:
+        authorization = basic_authorization(proxy)
+        headers = {"Proxy-Authorization": authorization} if authorization else None
+        return urllib3.ProxyManager(proxy, proxy_headers=headers, maxsize=_CONNECTIONS)
+    except ValueError:
+        raise RequestError("the proxy in https_proxy or http_proxy is not of the form http://host:port") from None
 
 
 def _system_cause(error: BaseException) -> str:
