@@ -69,6 +69,14 @@ def test_a_frozen_module_gives_its_constants_with_a_warning(tmp_path):
         assert_same(treeckpt.restore(None, tmp_path / "a.pt"), {"CONSTANTS.c0": module.weight.detach()})
 
 
+def test_a_frozen_module_that_keeps_an_attribute_gives_its_constants_too(tmp_path):
+    module = nn.Linear(3, 2).eval()
+    torch.jit.save(torch.jit.freeze(torch.jit.script(module), preserved_attrs=["bias"]), tmp_path / "a.pt")
+    with pytest.warns(treeckpt.CheckpointWarning, match="torch.jit.freeze"):
+        tree = treeckpt.restore(None, tmp_path / "a.pt")
+    assert_same(tree, {"bias": module.bias.detach(), "CONSTANTS.c0": module.weight.detach()})
+
+
 @pytest.mark.parametrize(
     ("pickled", "reason"),
     [

@@ -52,13 +52,14 @@ def test_a_missing_chunk_is_damage_or_the_fill_value(publish, every_chunk, tmp_p
             assert_same(treeckpt.restore(None, url)["w"], expected)
 
 
+@pytest.mark.parametrize("item", ["", "/state"])
 @pytest.mark.parametrize("ocdbt", [True, False])
-def test_a_later_save_to_the_same_place_is_not_mixed_in(publish, ocdbt, tmp_path):
+def test_a_later_save_to_the_same_place_is_not_mixed_in(publish, ocdbt, item, tmp_path):
     for step in (1, 2):
         values = np.random.default_rng(step).random((128, 128))  # More than the pages that opening has read.
-        write_orbax(tmp_path / str(step), {"w": values}, 64, ocdbt=ocdbt)
+        write_orbax(tmp_path / f"{step}{item}", {"w": values}, 64, ocdbt=ocdbt)
         (tmp_path / f"{step}/_CHECKPOINT_METADATA").write_text(json.dumps({"commit_timestamp_nsecs": step}))
-    checkpoint = treeckpt.open(publish(tmp_path / "1"))
+    checkpoint = treeckpt.open(publish(tmp_path / "1") + item)
     publish(tmp_path / "2")
     with pytest.raises(treeckpt.CheckpointChangedError):
         checkpoint["w"].read()

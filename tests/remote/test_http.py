@@ -335,6 +335,31 @@ def test_a_url_in_the_wrong_place_of_a_command_loses_its_credentials(web, tmp_pa
     assert f"{web.url}/w.pt" in message and "SECRET" not in message
 
 
+@pytest.mark.parametrize("proxy", ["socks5://ada:SECRET@127.0.0.1:1", "http://ada:SECRET@127.0.0.1:port"])
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(url, monkeypatch, proxy):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", proxy)
+    with pytest.raises(treeckpt.CheckpointError, match="proxy") as caught:
+        treeckpt.open(url)
+    assert "SECRET" not in "".join(chain(caught.value))
+
+
+def test_a_web_page_in_place_of_a_file_is_told_from_no_file(web):
+    page = Reply(200, b"<!doctype html>", {"Content-Type": "text/html"})
+    web.fault = lambda request, reply: page if request.path == "/blob/w.safetensors" else None
+    for name, cause in (("blob/w.safetensors", "with a web page"), ("w.safetensors", "no file at this URL")):
+        with pytest.raises(treeckpt.CheckpointNotFoundError, match=cause):
+            treeckpt.open(f"{web.url}/{name}")
+
+
+def test_verify_does_not_pass_over_a_file_that_the_server_fails_to_send(web):
+    shutil.copytree(DATA / "megatron_tp2/ckpt/iter_0000003", web.folder / "step")
+    web.fault = lambda request, reply: Reply(503) if request.path == "/step/common.pt" else None
+    assert treeckpt.open(f"{web.url}/step").format == "dcp"
+    with pytest.raises(treeckpt.CheckpointError, match=r"common\.pt.*HTTP 503"):
+        treeckpt.verify(f"{web.url}/step")
+
+
 def test_what_needs_a_listing_says_so(web):
     treeckpt.save(TREE, web.folder / "run/1")
     shutil.copytree(DATA / "tutel_current/ckpt", web.folder / "moe")

@@ -1,11 +1,13 @@
 """hf:// against a stand-in for the Hub."""
 
+import shutil
 import sys
 
 import huggingface_hub
 import pytest
 
 import treeckpt
+from tests.formats.test_verl import ACTOR, name_of
 from tests.helpers import assert_same, counting
 from tests.remote.servers import Reply
 from tests.remote.test_http import chain
@@ -111,6 +113,41 @@ def test_cached_files_are_not_downloaded_and_serve_offline(hub, monkeypatch):
         assert_same(treeckpt.restore(None, URL), OLD)
 
 
+@pytest.mark.parametrize("described", [0, 3])
+def test_files_that_the_description_of_a_large_model_omits_are_found_page_by_page(hub, monkeypatch, described):
+    monkeypatch.setattr("treeckpt.storage.hub._RELIABLE_FILES", 3)
+    hub.commit(shutil.copytree(ACTOR, hub.folder / "run/actor").parent)
+    hub.described, hub.token = described, "SECRET"
+    monkeypatch.setenv("HF_TOKEN", "SECRET")
+    faults = iter([Reply(503), Reply(200, b"[]", cut=1)])
+    hub.fault = lambda request, reply: next(faults, None) if "at=4" in request.query else None
+    assert list(treeckpt.open(f"{URL}/actor")) == list(treeckpt.open(ACTOR))
+    for fault, cause in ((Reply(404), "HTTP 404"), (Reply(200, b"<html>"), "no list of files")):
+        hub.fault = lambda request, reply, fault=fault: fault if "at=4" in request.query else None
+        with pytest.raises(treeckpt.CheckpointError, match=cause) as caught:
+            treeckpt.open(f"{URL}/actor")
+        assert not isinstance(caught.value, FileNotFoundError)
+
+
+def test_a_partial_download_does_not_open_offline_as_a_smaller_checkpoint(hub, monkeypatch):
+    hub.commit(ACTOR)
+    huggingface_hub.snapshot_download("owner/model", ignore_patterns="optim_*", endpoint=hub.url)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(treeckpt.CheckpointError, match=rf"{name_of('optim', 0)}: it is not in .*hf download"):
+        treeckpt.open(URL)
+    assert list(treeckpt.open(f"{URL}/{name_of('model', 0)}")) == list(treeckpt.open(ACTOR / name_of("model", 0)))
+
+
+def test_an_outage_does_not_hide_rank_files(hub):
+    for rank in range(2):
+        shutil.copy(ACTOR / name_of("model", rank), hub.folder / f"rank{rank}.pt")
+    hub.commit(hub.folder)
+    hub.fault = lambda request, reply: Reply(503) if request.path.endswith(".pt") else None
+    with pytest.raises(treeckpt.CheckpointError, match="HTTP 503") as caught:
+        treeckpt.open(URL)
+    assert not isinstance(caught.value, FileNotFoundError)
+
+
 def test_a_hub_that_is_down_is_not_taken_for_an_absent_model(hub):
     hub.fault = lambda request, reply: Reply(503)
     with pytest.raises(treeckpt.CheckpointError, match="HTTP 503") as caught:
@@ -137,4 +174,10 @@ def test_a_mirror_that_changes_a_commit_is_noticed(hub):
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub.file_download", None)
     with pytest.raises(treeckpt.CheckpointError, match=r"treeckpt\[hub\]"):
+        treeckpt.open(URL)
+
+
+def test_a_release_of_huggingface_hub_that_is_too_old_is_named(hub, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "__version__", "0.36.2")
+    with pytest.raises(treeckpt.CheckpointError, match=r"0\.36\.2 is installed.*treeckpt\[hub\]"):
         treeckpt.open(URL)

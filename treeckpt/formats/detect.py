@@ -30,9 +30,10 @@ from treeckpt.formats import (
     zero,
 )
 from treeckpt.formats.files import Reading as Reading
-from treeckpt.formats.files import parsing
+from treeckpt.formats.files import parsing, passing_over_refusals
 from treeckpt.formats.registered import CheckpointFiles
 from treeckpt.storage import AccessDeniedError, PathLike, Storage
+from treeckpt.storage.remote import has_suffix
 from treeckpt.store.commit import UnexplainedAbsenceError, manifest_at
 from treeckpt.store.manifest import MANIFEST
 from treeckpt.tree.checkpoint import Checkpoint, LeftOut, Report
@@ -105,7 +106,13 @@ def register_format(
 
 @uncollected()
 def read(
-    reading: Reading, given: PathLike, storage: Storage, format: str | None, absent: CheckpointNotFoundError | None
+    reading: Reading,
+    given: PathLike,
+    storage: Storage,
+    format: str | None,
+    absent: CheckpointNotFoundError | None,
+    *,
+    is_audit: bool = False,
 ) -> Checkpoint:
     """Open another tool's checkpoint. `absent` says why there is no native one, and is raised if nothing fits."""
     reading.storage, path = storage, storage.absolute(given)
@@ -125,7 +132,7 @@ def read(
                 found = _FORMATS[name](reading, path, format is not None)
             if found is not None:
                 reading.problems.clear()  # They are those of a format that has refused the path.
-                return dataclasses.replace(found, _left_out=_left_out(reading.aside(), path, found.format))
+                return dataclasses.replace(found, _left_out=_left_out(reading.aside(), path, found.format, is_audit))
         except CheckpointError as error:
             if name not in _BUILT_IN:
                 if refusal and isinstance(error, registered.DetectionError):  # It must not hide the file's damage.
@@ -145,13 +152,23 @@ def read(
     exists, files = reading.kind(path), weights.files_in(reading, path)
     hint = f" Name the file that you mean: {listed(files)}." if files else ""
     if exists != "file":
-        hint += storage.absence_advice()
+        hint += _in_place_of_file(reading, path) + storage.absence_advice()
     if absent is None:
         reason = "no files of that format are there" if exists else "the path does not exist"
         raise CheckpointNotFoundError(f"There is no {format} checkpoint at {shown(path)}: {reason}.{hint}")
     raise (
         CheckpointNotFoundError(f"{absent} No other tool's format fits it either.{hint}") if exists or hint else absent
     )
+
+
+def _in_place_of_file(reading: Reading, path: str) -> str:
+    """What a web server has answered for a URL that looks like a file's, as a sentence to add to a message."""
+    status = reading.findings.status(path)
+    if reading.storage.can_list or status is None or not has_suffix(path) or "{rank}" in path:
+        return ""
+    if status.kind == "folder":
+        return " The server answers this URL with a web page, such as a preview or a login form, and not with a file."
+    return " The server has no file at this URL."
 
 
 def _refuse_hidden(storage: Storage) -> None:
@@ -165,10 +182,14 @@ def _refuse_hidden(storage: Storage) -> None:
         ) from None
 
 
-def _left_out(reading: Reading, path: str, opened_as: str) -> LeftOut | None:
-    """What a fuller format would add to a checkpoint. Damage to that must not keep the checkpoint from opening."""
+def _left_out(reading: Reading, path: str, opened_as: str, is_audit: bool) -> LeftOut | None:
+    """What a fuller format would add to a checkpoint. Damage to that must not keep the checkpoint from opening.
+
+    Nor must a server's failure, except in an audit, which would call files sound that it has not read.
+    """
     for name, left_out in _FULLER_FORMATS.items():
-        with contextlib.suppress(CheckpointError), parsing(path, f"a {name} checkpoint"):
+        passing_over = passing_over_refusals(reading.storage) if is_audit else contextlib.suppress(CheckpointError)
+        with passing_over, parsing(path, f"a {name} checkpoint"):
             if name != opened_as and (what := left_out(reading, path, opened_as)):
                 return LeftOut(what, name)
     return None
@@ -186,7 +207,7 @@ def audit(
     readings = [reading]
     if left_out and format is None and reading.kind(path) != "file":
         fuller = Reading()
-        with contextlib.suppress(CheckpointError):  # If that format refuses the layout, the tree is checked alone.
+        with passing_over_refusals(storage):  # If that format refuses the layout, the tree is checked alone.
             _open_for_audit(fuller, given, storage, left_out.format, None)
             has_the_tree = not fuller.problems and fuller.files.keys() >= reading.files.keys()
             readings = [fuller] if has_the_tree else [reading, fuller]
@@ -200,7 +221,7 @@ def _open_for_audit(
 ) -> LeftOut | None:
     """Open a checkpoint, record the damage that this meets, and say what its tree leaves out."""
     try:
-        return read(reading, given, storage, format, absent)._left_out
+        return read(reading, given, storage, format, absent, is_audit=True)._left_out
     except CorruptCheckpointError as error:
         if not reading.problems:
             reading.problems.append(str(error))

@@ -334,3 +334,13 @@ def parsing(path: str, kind: str) -> Iterator[None]:
     except (*_BUILTIN, pickle.PickleError, struct.error, zipfile.BadZipFile) as error:
         cause = shown(f"{type(error).__name__}: {error}"[:300])
         raise damaged(path, f"is truncated or damaged, or is not {kind} ({cause}).") from error
+
+
+@contextlib.contextmanager
+def passing_over_refusals(storage: Storage) -> Iterator[None]:
+    """End a look at files quietly if they are refused. A server's failure is raised, since it says nothing of them."""
+    try:
+        yield
+    except CheckpointError as error:
+        if isinstance(error, StorageError) and not storage.is_local:
+            raise

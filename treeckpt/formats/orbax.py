@@ -6,6 +6,7 @@ the file `_METADATA` describes, or one JSON file. A checkpointer without a manag
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import datetime
 import itertools
@@ -13,9 +14,9 @@ import posixpath
 import re
 from typing import Any
 
-from treeckpt.errors import CheckpointNotFoundError, MismatchError, listed, shown, warn
+from treeckpt.errors import CheckpointError, CheckpointNotFoundError, MismatchError, listed, shown, warn
 from treeckpt.formats import ocdbt
-from treeckpt.formats.files import Reading, damaged, leads_outside, parsing, unsupported
+from treeckpt.formats.files import OpenedFile, Reading, damaged, leads_outside, parsing, unsupported
 from treeckpt.formats.safetensors_file import read_json
 from treeckpt.formats.sound_trees import require_sound_tree
 from treeckpt.formats.zarr_arrays import ZarrArrays
@@ -237,12 +238,18 @@ def _arrays(reading: Reading, folder: str, about: dict[str, Any]) -> ZarrArrays:
     use_ocdbt = about.get("use_ocdbt")
     if use_ocdbt is None:  # Older releases do not record it.
         use_ocdbt = any(reading.kind(f"{folder}/{name}") for name in (ocdbt.MANIFEST, "ocdbt.process_0"))
-    # A step's metadata has the time of its save, so it changes even where the tree's does not.
-    steps = (f"{step}/{_STEP}" for step in (folder, posixpath.dirname(folder)))
-    witness = reading.file(next((path for path in steps if path in reading.files), f"{folder}/{_TREE}"))
-    store = OcdbtStore(reading, folder) if use_ocdbt else FolderStore(reading, folder, witness)
+    store = OcdbtStore(reading, folder) if use_ocdbt else FolderStore(reading, folder, _witness(reading, folder))
     has_every_chunk = bool(about.get("store_array_data_equal_to_fill_value"))
     return ZarrArrays(store, 3 if about.get("use_zarr3") else 2, has_every_chunk)
+
+
+def _witness(reading: Reading, folder: str) -> OpenedFile:
+    """A file that a later save would change. A step's metadata has its time, and a tree's is the same in every save."""
+    for step in (folder, posixpath.dirname(folder)):
+        with contextlib.suppress(CheckpointError):  # The credentials may be for one item's folder alone.
+            if reading.kind(f"{step}/{_STEP}") == "file":
+                return reading.aside().file(f"{step}/{_STEP}")
+    return reading.file(f"{folder}/{_TREE}")
 
 
 def _array(arrays: ZarrArrays, name: str, kind: str) -> Any:

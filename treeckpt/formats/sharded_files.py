@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from treeckpt.errors import CheckpointError, listed, shown, warn
+from treeckpt.errors import listed, shown, warn
 from treeckpt.formats import torch_file
-from treeckpt.formats.files import Reading, damaged, mixed, unsupported
+from treeckpt.formats.files import Reading, damaged, mixed, passing_over_refusals, unsupported
 from treeckpt.formats.pickled_shards import PartialTensorError, RankShard, ShardJoiner, as_shard
 from treeckpt.formats.pickled_tensors import ONE_SHARD
 from treeckpt.formats.rank_files import same
@@ -54,7 +53,7 @@ def shows_shards(tree: Any) -> bool:
 def mesh_ranks(reading: Reading, path: str) -> int:
     """The most ranks that a tensor in a file is sharded over. It is 0 for any other file, and for a damaged one."""
     aside = reading.aside()
-    with contextlib.suppress(CheckpointError):
+    with passing_over_refusals(reading.storage):
         try:
             tree = torch_file.load(aside, aside.file(path), special=as_shard)
         except PartialTensorError:

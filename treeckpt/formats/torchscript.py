@@ -31,18 +31,24 @@ def read(reading: Reading, path: str, forced: bool) -> Checkpoint | None:
         if not members.keys() >= {"data.pkl", _CONSTANTS}:
             layout = "a zip archive that torch.jit.save did not write"
             raise unsupported(path, layout, f"It lacks data.pkl or {_CONSTANTS}.")
-        tree = _by_name(path, _unpickled(file, members, "data"))
-        if not tree:
+        module = _unpickled(file, members, "data")
+        tree = _by_name(path, module)
+        if not tree or _is_frozen(module):
             # The code calls them by these names.
-            constants = enumerate(_unpickled(file, members, "constants"))
-            tree = _by_name(path, {f"CONSTANTS.c{number}": value for number, value in constants})
-            if tree:
+            values = enumerate(_unpickled(file, members, "constants"))
+            if constants := _by_name(path, {f"CONSTANTS.c{number}": value for number, value in values}):
+                tree |= constants
                 warn(
-                    f"{shown(path)} holds a module without tensors of its own, as torch.jit.freeze leaves it. The "
-                    "constants of its code are shown, which have lost their names and may have been fused."
+                    f"{shown(path)} holds a module whose weights are constants of its code, as torch.jit.freeze leaves "
+                    "it. They are shown under CONSTANTS. They have lost their names, and may have been fused."
                 )
         require_sound_tree(path, tree)
     return Checkpoint(path, "torchscript", tree)
+
+
+def _is_frozen(module: Any) -> bool:
+    """Freezing keeps only the attributes that the code changes or that were asked for, so `training` is gone."""
+    return isinstance(module, dict) and "training" not in module and "__state__" not in module
 
 
 def _unpickled(file: OpenedFile, members: dict[str, Extent], name: str) -> Any:
