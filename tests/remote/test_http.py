@@ -59,6 +59,16 @@ def test_small_arrays_are_asked_for_together(web):
     assert web.sent == 48 * 8000
 
 
+def test_a_save_asks_for_the_small_arrays_of_a_remote_source_together(web, tmp_path):
+    tree = {f"{number:02}": counting(40, 50, start=number) for number in range(40)}
+    save_file(tree, web.folder / "w.safetensors")
+    checkpoint, all_in_flight = treeckpt.open(f"{web.url}/w.safetensors"), threading.Barrier(20, timeout=60)
+    web.fault = lambda request, reply: all_in_flight.wait() and None
+    apart = {name: checkpoint[name] for name in list(tree)[::2]}
+    treeckpt.save({"live": counting(3)} | apart, tmp_path / "native")
+    assert_same(treeckpt.restore(None, tmp_path / "native"), {"live": counting(3)} | {n: tree[n] for n in apart})
+
+
 def test_neighbours_share_requests_of_a_bounded_size(web, url, monkeypatch):
     monkeypatch.setattr(workers, "REQUEST_BYTES", 100_001)
     checkpoint = treeckpt.open(url)

@@ -26,13 +26,14 @@ from treeckpt.store.manifest import (
     pack_folder,
 )
 from treeckpt.store.zarr import Pack, ZarrArray
-from treeckpt.tree.bits import ITEMSIZE, carrier, digest, zero_bits
-from treeckpt.tree.leaf import SMALL_BYTES, LazyArray
+from treeckpt.tree.bits import ITEMSIZE, Bits, carrier, digest, zero_bits
+from treeckpt.tree.leaf import SMALL_BYTES, LazyArray, fill_tasks
 from treeckpt.tree.memory import BitsArray, TensorArray
 from treeckpt.workers import Task, run_tasks
 
 _ALIGNMENT = 16
 _RANKS_PER_GROWTH, _MOST_GROWTH = 128, 8
+_MOST_SERIAL_READS = 16
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ class _ShareWriter:
                 if not blocks or layout.writers[0] == rank:
                     tasks.append(self._metadata_task(array))
                 for key, source, box, nbytes in blocks:
-                    tasks.append(Task(nbytes, partial(self._write_chunk, array, key, source, box)))
+                    write = partial(self._write_chunk, array, key, source, box)
+                    tasks.append(Task(nbytes, write, source.waits_for_server()))
         groups = self._link_packed(self._base, packed, run) if self._base and self._base.packed else [packed]
         for group in groups:
             tasks += self._pack_tasks(group)
@@ -202,9 +204,22 @@ class _ShareWriter:
         # Threads that pack small tensors at once would only take the interpreter's lock from one another.
         is_in_memory = isinstance(members[0][0][1], TensorArray | BitsArray)
         takes_turns = is_in_memory and data.nbytes <= SMALL_BYTES * len(members)
+        is_fetched = self._fetch_together(members, data)
         with self._turn if takes_turns else contextlib.nullcontext():
             for (key, source, box, nbytes), offset in members:
-                source.fill(box, np.ndarray(shape_of(box), carrier(source.dtype_name), data, offset))
+                if not is_fetched:
+                    source.fill(box, np.ndarray(shape_of(box), carrier(source.dtype_name), data, offset))
                 self.records[key] = block_digest(view[offset : offset + nbytes]), number, offset
         self._pack.write(number, data)
         self.written.append(data.nbytes)
+
+    def _fetch_together(self, members: list[tuple[_Block, int]], data: Bits) -> bool:
+        """Fill a chunk with overlapping requests, if many of its blocks would each wait for a server in turn."""
+        if sum(block[1].waits_for_server() for block, _ in members) <= _MOST_SERIAL_READS:
+            return False
+        tasks: list[Task] = []
+        for (_, source, box, _), offset in members:
+            tasks += fill_tasks(source, box, np.ndarray(box.shape, carrier(source.dtype_name), data, offset))
+        with self._turn:  # One chunk at a time keeps enough requests in flight.
+            run_tasks(tasks, self._storage.options)
+        return True
