@@ -1,6 +1,7 @@
 """Ways to damage a checkpoint's files. Each takes a random generator, and gives the same damage for the same one."""
 
 import ast
+import contextlib
 import io
 import json
 import pickle
@@ -113,7 +114,8 @@ def in_content(random, data):
         header = in_content(random, data[8:end])
         return len(header).to_bytes(8, "little") + header + data[end:]
     if random.random() < 0.85 and data.startswith((b'{"', b"{\n")):
-        return in_json(random, data)
+        with contextlib.suppress(ValueError):  # A data file of OCDBT may only begin with JSON.
+            return in_json(random, data)
     if random.random() < 0.85 and data.startswith((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return in_pickle(random, data)
     return in_bytes(random, data)
