@@ -62,7 +62,7 @@ bench: .venv/bench
 
 # DeepSpeed's build imports torch. Its own list of dependencies is for GPUs, and so is torchtitan's.
 .venv/deepspeed: .venv/dev
-	$(PIP) -e '.[integrations]'
+	$(PIP) -e '.[dev-integrations]'
 	$(PIP) einops hjson msgpack ninja py-cpuinfo pydantic setuptools tqdm wheel
 	DS_ACCELERATOR=cpu $(PIP) --no-deps --no-build-isolation deepspeed==0.20.3
 	$(PIP) --no-deps torchtitan==0.4.0 spmd_types==0.3.1
