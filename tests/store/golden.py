@@ -6,6 +6,7 @@ All arithmetic here is exact, so that any torch on any machine gives the same bi
 import random
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,9 +19,12 @@ import treeckpt
 from tests.core.hooked import OldGain, changing, on_load, on_save
 from tests.helpers import counting
 from tests.launch import launch
+from treeckpt.saving import copies
 
 GOLDEN = Path(__file__).parents[1] / "data/format_1"
 GOLDEN_2 = GOLDEN.with_name("format_2")
+BACKING = "/nonexistent/backing"
+"""The backing that the run with local copies names. No step was ever due in it."""
 METADATA = {"loss": 0.25, "note": "é", "tags": ("a", 1)}
 LOSSES = {1: 0.5, 2: 0.25, 3: float("nan")}
 DTYPES = (
@@ -155,6 +159,23 @@ def write_replicas(path):
         treeckpt.save(replicas(10), path)
 
 
+def on_nodes(step, rows=slice(None)):
+    sharded = counting(6, 4, start=100 * step)
+    own = treeckpt.Sharded(sharded[rows].clone(), (6, 4), (rows.start or 0, 0))
+    return {"sharded": own, "replicated": counting(3, start=step), "step": step}
+
+
+def write_local_copies(path):
+    """Step 7 of a run on three nodes. The manifest gets made-up names in place of their machines and folders."""
+    rank, options = dist.get_rank(), treeckpt.Options(local_copies=2, pack_below=32)
+    lasting = treeckpt.CheckpointManager(BACKING, every_steps=100)
+    with (
+        mock.patch.object(copies, "place_of", lambda storage: f"node{rank}:/local/run/7"),
+        treeckpt.CheckpointManager(path / f"node{rank}", options=options, backing=lasting) as manager,
+    ):
+        manager.save(7, on_nodes(7, slice(2 * rank, 2 * rank + 2)), metrics={"loss": 0.5})
+
+
 WRITERS_2 = {
     "wrapper_hooks": lambda path: treeckpt.save(negating_wrapper(1), path),
     "replicas": lambda path: launch(4, write_replicas, path),
@@ -168,6 +189,7 @@ WRITERS = {
     "per_rank": lambda path: launch(2, write_per_rank, path),
     "run": write_run,
     "exports": write_exports,
+    "local_copies": lambda path: launch(3, write_local_copies, path),
 }
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What a release stored opens whole in every release. If one of these fails, mend the reader and leave the files."""
 
+import itertools
 import json
 import shutil
 
@@ -101,6 +102,34 @@ def test_a_run_remembers_its_best_step():
     with treeckpt.CheckpointManager(GOLDEN / "run") as manager:
         assert (list(manager.steps), manager.best_step) == ([1, 2, 3], 2)
         assert_same(manager.restore(None), {"w": counting(2, start=3)})
+
+
+def resume_without_each_node(root):
+    rank, options = dist.get_rank(), treeckpt.Options(local_copies=2)
+    own, found = slice(3 * rank, 3 * rank + 3), []
+    for left in itertools.combinations(range(3), 2):
+        folder = GOLDEN / "local_copies" / f"node{left[rank]}"
+        manager = treeckpt.CheckpointManager(
+            folder, options=options, backing=treeckpt.CheckpointManager(golden.BACKING)
+        )
+        state, step = manager.restore_or_init(golden.on_nodes(0, own))
+        found.append((step, manager.best_step, state | {"sharded": state["sharded"].local}))
+    manager = treeckpt.CheckpointManager(folder, options=options, backing=treeckpt.CheckpointManager(root))
+    with pytest.warns(treeckpt.CheckpointWarning, match="another run.*starts afresh"):
+        manager.restore_or_init(golden.on_nodes(0, own))
+    return found
+
+
+def test_local_copies_resume_on_any_two_of_three_nodes_and_merge_into_an_ordinary_checkpoint(tmp_path):
+    expected = {"sharded": counting(6, 4, start=700), "replicated": counting(3, start=7), "step": 7}
+    by_rank = [[(7, 7, expected | {"sharded": rows})] * 3 for rows in expected["sharded"].chunk(2)]
+    assert_same(launch(2, resume_without_each_node, tmp_path), by_rank)
+    for node in range(3):
+        folder = GOLDEN / "local_copies" / f"node{node}" / "7"
+        report, manifest = treeckpt.verify(folder), json.loads((folder / "treeckpt.json").read_bytes())
+        assert report.ok and f"the part that node {node} held" in str(report) and manifest["version"] == 1
+        shutil.copytree(folder, tmp_path / "merged", dirs_exist_ok=True)
+    assert_same(treeckpt.restore(None, tmp_path / "merged"), expected)
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.pt", "dcp"])
