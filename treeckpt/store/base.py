@@ -39,12 +39,22 @@ class PackChunk(NamedTuple):
 
     def is_sound(self, sizes: Mapping[str, int]) -> bool:
         """Whether the file is whole, and right in each block that `sizes` has the digest of."""
+        wanted = [(offset, expected) for offset, expected in self.digests.items() if expected in sizes]
+        storage, key = self.pack.storage, self.pack.key(self.number)
         try:
-            data = self.pack.read(self.number)
+            if self.pack.compression is not None:
+                data = self.pack.read(self.number)
+                return all(block_digest(data[at : at + sizes[expected]]) == expected for at, expected in wanted)
+            # The chunks of a wide job are large, so this reads one block at a time.
+            buffer = empty_bits((max((sizes[expected] for _, expected in wanted), default=0),), "uint8").data
+            with storage.opened(key) as read_into:
+                for at, expected in wanted:
+                    if not read_into(block := buffer[: sizes[expected]], at) or block_digest(block) != expected:
+                        return False
+            status = storage.stat(key)
         except CheckpointError:
             return False
-        wanted = ((offset, expected) for offset, expected in self.digests.items() if expected in sizes)
-        return all(block_digest(data[offset : offset + sizes[expected]]) == expected for offset, expected in wanted)
+        return status is not None and status.size == self.nbytes
 
 
 class BaseCheckpoint:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,6 +21,8 @@ from treeckpt.tree.bits import ITEMSIZE, Bits, carrier, zero_bits
 
 _HUGE_BYTES = 64 << 20
 _BEST_RATIO = 1 << 15  # zstd needs at least 4 bytes for each 128 KiB.
+_decoding = threading.Semaphore(3)
+"""A chunk from the nodes' disks is in memory several times while it is decoded, so only a few are decoded at once."""
 _NAMED_IN_ZARR = frozenset(
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128 "  # noqa: SIM905
     "bfloat16 float8_e5m2 float8_e4m3fn float8_e5m2fnuz float8_e4m3fnuz".split()
@@ -74,10 +78,12 @@ class ZarrArray:
         self.refuse_short(box)
         call = partial(self.storage.call, "read", self.key(box))
         if not self.storage.has_kvstore:
-            memory = call(_new_memory)
-            if (data := self.storage.read(self.key(box))) is not None:
-                memory[self.key(box)] = data
-            np.copyto(out, call(lambda: self._open_in(memory)[box.slices].read()))
+            with _decoding if self.storage.is_local else contextlib.nullcontext():
+                memory = call(_new_memory)
+                if (data := self.storage.read(self.key(box))) is not None:
+                    memory[self.key(box)] = data
+                    del data  # The store has a copy.
+                call(lambda: ts.array(out, copy=False, write=True).write(self._open_in(memory)[box.slices]).commit)
         elif self.storage.is_local:
             self.storage.read(self.key(box), 0, 0)  # Refuses what is not a file, on which TensorStore can block.
             call(lambda: ts.array(out, copy=False, write=True).write(self._store[box.slices]).commit)
