@@ -37,7 +37,9 @@ from treeckpt.saving.overlap import finish_overlapped_copy
 from treeckpt.tree.plan import Plan
 from treeckpt.workers import uncollected
 
-_PARTLY = "The restore stopped midway, so the template's objects are partly filled: restore again before using them."
+PARTLY_FILLED = (
+    "The restore stopped midway, so the template's objects are partly filled: restore again before using them."
+)
 
 
 @uncollected()
@@ -167,6 +169,6 @@ def _partly_filled_note() -> Iterator[_RestoreProgress]:
     except BaseException as error:
         if progress.is_changing:
             if isinstance(error, CheckpointError):
-                raise type(error)(f"{error} {_PARTLY}") from error
-            error.add_note(_PARTLY)
+                raise type(error)(f"{error} {PARTLY_FILLED}") from error
+            error.add_note(PARTLY_FILLED)
         raise

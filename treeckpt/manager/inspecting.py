@@ -19,7 +19,7 @@ from treeckpt.tree.globs import Globs
 def open_in_run(folder: Folder, backing: Folder | None, step: int | None) -> Checkpoint:
     """This step, or else the latest. A backing has all of a step, and so goes before one node's part."""
     step = None if step is None else as_step(step)
-    background.finish()  # The save's failure stays for the next collective call, which every rank makes.
+    background.finish_all()  # The save's failure stays for the next collective call, which every rank makes.
     if backing is not None:
         wanted = step
         if wanted is None:
@@ -47,7 +47,7 @@ def run_stats(folder: Folder, backing: Folder | None, globs: Sequence[Globs], st
     if not isinstance(steps, Iterable | None) or isinstance(steps, str):
         raise SettingError(f"steps is a list of steps, such as manager.steps[-5:], not {steps!r}.")
     wanted = None if steps is None else sorted(set(map(as_step, steps)))
-    background.finish()
+    background.finish_all()
     run = _run(folder, wanted)
     if backing is not None:
         lasting = {step: backing.at(step) for step in backing.steps() if wanted is None or step in wanted}

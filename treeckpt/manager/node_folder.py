@@ -27,6 +27,7 @@ from treeckpt.storage import PathLike, Storage, StorageError
 from treeckpt.store.commit import remove_attempts
 from treeckpt.store.leftovers import remove_leftovers
 from treeckpt.store.manifest import Origin, decode_tree
+from treeckpt.store.parts import numbered
 
 Kind = Literal["whole", "broken", "foreign", "unfinished", "expired"]
 
@@ -49,8 +50,23 @@ class StepOnNodes(NamedTuple):
     dead: Collection[str] = ()
 
 
+class RunOnNodes(NamedTuple):
+    """What a survey has found.
+
+    Attributes:
+        origin: That of the next save.
+        faults: Why a node's folder could not be listed, by the node's first rank.
+        outvoted: The first ranks of the nodes that by themselves would have resumed another run.
+    """
+
+    origin: Origin
+    steps: dict[int, StepOnNodes]
+    faults: dict[int, str]
+    outvoted: list[int]
+
+
 class NodeFolder(Folder):
-    """Only `survey` communicates. The other methods answer from the last survey, and else from this node's disk.
+    """Only `survey` communicates. The other methods answer from the last survey, and before one from this node's disk.
 
     Attributes:
         acts_for_node: Whether this is its node's first rank, which deletes the node's old files.
@@ -63,19 +79,21 @@ class NodeFolder(Folder):
         self._backing = backing
         self.acts_for_node = False
         self._origin: Origin | None = None
-        """That of the next save."""
         self._steps: dict[int, StepOnNodes] = {}
+        self._faults: dict[int, str] = {}
+        self._outvoted: list[int] = []
         self._damaged: dict[str | None, str] = {}
         """The attempts in which a restore has found every copy of some bytes damaged, which no survey can see."""
 
     def survey(self, exchange: Exchange) -> None:
         self.acts_for_node = exchange.rank in find_nodes(exchange, self.storage)
-        report: dict[int, NodeInventory] | None = None
+        report: dict[int, NodeInventory] | str | None = None
         if self.acts_for_node:
-            report = {}
-            with contextlib.suppress(StorageError):  # A node whose disk has failed holds nothing.
+            try:
                 report = {step: inventory_at(self.at(step)) for step in super().numbered()}
-        self._origin, self._steps = exchange.agree(report, self._judge)
+            except StorageError as error:  # A node whose disk has failed holds nothing.
+                report = str(error)
+        self._origin, self._steps, self._faults, self._outvoted = exchange.agree(report, self._judge)
 
     def numbered(self) -> list[int]:
         known = {step for step, found in self._steps.items() if found.kind != "expired"}
@@ -84,8 +102,14 @@ class NodeFolder(Folder):
         return sorted(known)
 
     def is_committed(self, step: int) -> bool:
+        if self._origin is None:
+            return super().is_committed(step)
         known = self._steps.get(step)
-        return super().is_committed(step) if known is None else known.kind == "whole"
+        return known is not None and known.kind == "whole"
+
+    def find(self, step: int | None) -> int | None:
+        # `Folder.find` also looks at this rank's own disk, which may be one that has failed.
+        return self.latest() if step is None and self._faults else super().find(step)
 
     def read_score(self, step: int, metric: str) -> float:
         known = self._steps.get(step)
@@ -117,6 +141,12 @@ class NodeFolder(Folder):
                 "node to start afresh."
             )
             raise CorruptCheckpointError(" ".join([*notes, advice]))
+        for rank, fault in list(self._faults.items())[:4]:
+            notes.append(f"The node of rank {rank} counts as lost. {fault}.")
+        if self._faults and chosen is None:
+            raise StorageError(" ".join([*notes, "It may hold steps, so the manager does not take the run for new."]))
+        if self._outvoted:
+            notes.append(f"The nodes of {numbered('rank', self._outvoted)} last saved another run than most nodes.")
         if foreign := [str(number) for number in self.of_kind("foreign") if is_wanted(number)]:
             notes.append(
                 f"Some nodes have steps of another run in {path}, which stay until they are deleted or this run saves "
@@ -152,9 +182,16 @@ class NodeFolder(Folder):
         """Keep up with this job's own saving and pruning. Another thread may be reading the steps."""
         self._steps = self._steps | {step: StepOnNodes(kind)}
 
-    def _judge(self, reports: list[dict[int, NodeInventory] | None]) -> tuple[Origin, dict[int, StepOnNodes]]:
-        by_node = {rank: report for rank, report in enumerate(reports) if report is not None}
-        run = choose_run(self.storage.path, (report.values() for report in by_node.values()), self._backing)
+    def _judge(self, reports: list[dict[int, NodeInventory] | str | None]) -> RunOnNodes:
+        def run_of(*nodes: dict[int, NodeInventory]) -> str | None:
+            return choose_run(self.storage.path, [report.values() for report in nodes], self._backing)
+
+        by_node = {rank: report for rank, report in enumerate(reports) if isinstance(report, dict)}
+        faults = {rank: report for rank, report in enumerate(reports) if isinstance(report, str)}
+        run = run_of(*by_node.values())
+        if run is None and self._origin is not None:  # One failed listing must not split the run in two.
+            run = self._origin.run
+        outvoted = [rank for rank, report in by_node.items() if run_of(report) not in (None, run)]
         by_step: dict[int, dict[int, NodeInventory]] = {}
         for rank, report in by_node.items():
             for step, inventory in report.items():
@@ -162,7 +199,8 @@ class NodeFolder(Folder):
         origin = next_origin(
             run, (inventory for report in by_node.values() for inventory in report.values()), self._backing
         )
-        return origin, {step: self._judge_step(inventories, run) for step, inventories in by_step.items()}
+        steps = {step: self._judge_step(inventories, run) for step, inventories in by_step.items()}
+        return RunOnNodes(origin, steps, faults, outvoted)
 
     def _judge_step(self, inventories: Inventories, run: str | None) -> StepOnNodes:
         dead = dead_attempts(inventories)

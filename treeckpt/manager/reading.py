@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from treeckpt.api.restore import restore
-from treeckpt.errors import CheckpointChangedError, CheckpointError, CorruptCheckpointError, RankError, warn
+from treeckpt.api.restore import PARTLY_FILLED, plan, restore
+from treeckpt.errors import CheckpointChangedError, CheckpointError, CorruptCheckpointError, RankError, listed, warn
 from treeckpt.manager.folder import Folder
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import open_exchange, same_everywhere
 from treeckpt.saving import background
+
+T = TypeVar("T")
 
 
 class Tier(NamedTuple):
@@ -36,18 +39,22 @@ def restore_newest(
     tiers: list[Tier], step: int | None, template: Any, arguments: dict[str, Any]
 ) -> tuple[Any, int | None]:
     """Restore this step, or else the latest in any tier. In a new run, this gives `(template, None)`."""
+    damaged: list[int] = []
     while True:
         chosen = _choose_step(tiers, step)
         folder, result = tiers[chosen.tier].folder, template
         if chosen.step is not None:
             try:
-                result = _restore_step(folder, chosen.step, template, arguments)
+                if damaged and arguments.get("allow_missing"):
+                    _require_refill(tiers, damaged, chosen, template, arguments)
+                result = _call_on_step(restore, folder, chosen.step, template, arguments)
             except CorruptCheckpointError as error:
                 folder.pass_over(chosen.step, error)
+                damaged.append(chosen.step)
                 continue
         if chosen.warnings:
             outcome = "starts afresh" if chosen.step is None else f"takes step {chosen.step} of {folder.storage.path}"
-            warn(" ".join([*chosen.warnings, f"The manager {outcome}."]))
+            warn(" ".join([*chosen.warnings, f"The manager {outcome}."]).replace(f" {PARTLY_FILLED}", ""))
         return result, chosen.step
 
 
@@ -79,11 +86,29 @@ def _choose_step(tiers: list[Tier], step: int | None) -> ChosenStep:
         return exchange.agree(([tier.folder.shared_name for tier in tiers], step), pick)
 
 
-def _restore_step(folder: Folder, step: int, template: Any, arguments: dict[str, Any]) -> Any:
+def _require_refill(
+    tiers: list[Tier], damaged: list[int], chosen: ChosenStep, template: Any, arguments: dict[str, Any]
+) -> None:
+    """A restore that found damage has left bytes in the template, which the chosen step must replace."""
+    assert chosen.step is not None
+    folder = tiers[chosen.tier].folder
+    missing = _call_on_step(plan, folder, chosen.step, template, arguments).missing
+    for step in damaged:
+        with contextlib.suppress(CorruptCheckpointError):  # A step that cannot be planned was never read.
+            untouched = set(_call_on_step(plan, tiers[0].folder, step, template, arguments).missing)
+            if spoiled := [path for path in missing if path not in untouched]:
+                raise CheckpointError(
+                    f"{' '.join(chosen.warnings)} The manager cannot go on to step {chosen.step} of "
+                    f"{folder.storage.path}, which lacks {listed(spoiled)}: they may now hold bytes of step {step}. "
+                    f"Delete step {step} on every node, and start the job again."
+                )
+
+
+def _call_on_step(verb: Callable[..., T], folder: Folder, step: int, template: Any, arguments: dict[str, Any]) -> T:
     own = folder.storage.options
     options = dataclasses.replace(arguments.get("options") or own, local_copies=own.local_copies)
     try:
-        return restore(template, folder.source_at(step), **dict[str, Any](arguments, options=options))
+        return verb(template, folder.source_at(step), **dict[str, Any](arguments, options=options))
     except CheckpointError as error:
         # Callers answer these two with another collective call, so every rank must get the same class.
         if _stems_from(error, CheckpointChangedError):

@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import datetime
 import itertools
+import os
 import threading
 import time
 from collections.abc import Callable
-from functools import cached_property
+from concurrent import futures
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -33,6 +35,7 @@ _MESSAGE_BYTES = 2048
 _GRACE_SECONDS = 3.0
 _LONGEST_SECONDS = 30 * 86400.0
 _MISSING, _FAILED = -1, -2
+_NETWORK_ADVICE = "If the nodes cannot reach one another, set GLOO_SOCKET_IFNAME to the interface that joins them."
 
 
 class PeerLinks:
@@ -45,7 +48,7 @@ class PeerLinks:
         self._exchange, self._storage = exchange, storage
         self._timeout = min(storage.options.timeout, _LONGEST_SECONDS)
         self._links: dict[int, _Link] = {}
-        self._answering: list[threading.Thread] = []
+        self._threads: list[threading.Thread] = []
         self._closed, self._room = threading.Event(), threading.Semaphore(_MOST_REPLIES)
         self._listener = threading.Thread(target=self._listen, name="treeckpt-peers", daemon=True)
 
@@ -61,10 +64,10 @@ class PeerLinks:
         for link in list(self._links.values()):
             link.close()
         deadline = time.monotonic() + min(self._timeout, _GRACE_SECONDS)
-        for thread in [self._listener, *self._answering]:
+        for thread in [self._listener, *self._threads]:
             if thread.is_alive():
                 thread.join(max(0, deadline - time.monotonic()))
-        vars(self).pop("_devices", None)  # Their ports close now, although a traceback may keep this object.
+        vars(self).pop("_shared_devices", None)  # Their ports close now, although a traceback may keep this object.
 
     def read_into(self, rank: int, key: str, out: memoryview, start: int) -> int:
         """Fill `out` from a position of another rank's file, as far as that goes. Return the file's size."""
@@ -83,8 +86,7 @@ class PeerLinks:
         if link.failure is None:
             try:
                 if link.group is None:
-                    self._knock(rank)
-                    link.group = self._connect(self._exchange.rank, rank)
+                    link.group = self._open(rank)
                 link.send(_message(start, len(out), key), self._timeout)
                 size, count, cause = link.receive_message(self._timeout)
                 link.receive(out[:count], self._timeout)
@@ -95,7 +97,28 @@ class PeerLinks:
                 link.close(repr(error))
                 raise
         self._exchange.check(at_once=True)  # If the other rank has given up, its reason says more.
-        return _FAILED, f"it has died, or is stuck or cut off. {link.failure}"
+        return _FAILED, f"it has died, or is stuck or cut off ({link.failure}). {_NETWORK_ADVICE}"
+
+    def _open(self, holder: int) -> Any:
+        """Nothing can interrupt gloo while it connects. So a thread does that, while this one watches for failures."""
+        group = futures.Future[Any]()
+
+        def connect() -> None:
+            try:
+                group.set_result(self._connect(self._exchange.rank, holder))
+            except BaseException as error:
+                group.set_exception(error)
+
+        self._knock(holder)
+        self._start(connect)
+        while not futures.wait([group], 0.1).done:
+            self._check()
+        return group.result()
+
+    def _start(self, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=work, name="treeckpt-link", daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _knock(self, rank: int) -> None:
         """Tell a rank to make its end of a link."""
@@ -114,12 +137,10 @@ class PeerLinks:
                         return store.delete_key(knocks)
                 reader = int(store.get(f"{knocks}/{number}"))
                 store.delete_key(f"{knocks}/{number}")
-                thread = threading.Thread(target=self._answer_all, args=(reader,), name="treeckpt-peer", daemon=True)
-                thread.start()
-                self._answering.append(thread)
+                self._start(partial(self._answer_all, reader))
 
     def _answer_all(self, reader: int) -> None:
-        """This ends when the reader closes the link. A failure on this side reaches the reader in the same way."""
+        """This ends when the reader closes the link. Once there is one, a failure here closes it for the reader."""
         link = _Link()
         try:
             link.group = self._connect(reader, self._exchange.rank)
@@ -127,8 +148,10 @@ class PeerLinks:
                 start, count, key = link.receive_message(_LONGEST_SECONDS)
                 with self._room:
                     self._answer(link, key, start, count)
-        except (RuntimeError, CheckpointError):
-            pass
+        except (RuntimeError, CheckpointError) as error:
+            if link.group is None and not self._closed.is_set():  # The reader would wait for the whole timeout.
+                cause = str(error).partition("\n")[0]
+                self._exchange.call_off(RankError(f"It cannot connect to rank {reader} ({cause}). {_NETWORK_ADVICE}"))
         finally:
             link.close()
 
@@ -150,11 +173,16 @@ class PeerLinks:
         store, prefix = self._exchange.mailbox()
         meeting = _Rendezvous(store, f"{prefix}/links/{reader}-{holder}", self._timeout, self._check)
         settings = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        settings._devices, settings._threads = self._devices, 1
+        # With this variable, gloo tells a device's connections apart by rank alone, and every link has ranks 0 and 1.
+        can_share = "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER" not in os.environ
+        settings._devices, settings._threads = self._shared_devices if can_share else _new_devices(), 1
         settings._timeout = datetime.timedelta(seconds=self._timeout)
-        group = dist.ProcessGroupGloo(meeting, int(self._exchange.rank == holder), 2, settings)
+        link, is_holder = _Link(), self._exchange.rank == holder
+        link.group = dist.ProcessGroupGloo(meeting, int(is_holder), 2, settings)
+        # Gloo's connection can succeed although the other end has failed, and only a transfer shows that it has not.
+        (link.send if is_holder else link.receive)(memoryview(bytearray(1)), self._timeout)
         meeting.clear()
-        return group
+        return link.group
 
     def _check(self) -> None:
         self._exchange.check()
@@ -162,10 +190,17 @@ class PeerLinks:
             raise RankError("The call has ended.")
 
     @cached_property
-    def _devices(self) -> Any:
-        """The network interfaces that torch picks for gloo. The links share them, as each costs a thread and a port."""
-        alone: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, datetime.timedelta(seconds=self._timeout))
-        return alone.options._devices
+    def _shared_devices(self) -> Any:
+        """The links share their devices, as each costs a thread and a port."""
+        return _new_devices()
+
+
+def _new_devices() -> list[Any]:
+    """Devices for the network interfaces that torch would pick. A link hangs on one with TORCH_GLOO_LAZY_INIT."""
+    gloo: Any = dist.ProcessGroupGloo
+    names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    devices = [gloo.create_device(interface=name, lazy_init=False) for name in names]
+    return devices or [gloo.create_default_device(lazy_init=False)]
 
 
 class _Link:

@@ -143,16 +143,14 @@ def _shares_in(storage: Storage, attempt: str, ranks: list[int]) -> dict[int, fr
 def choose_run(path: str, by_node: Iterable[Iterable[NodeInventory]], backing: str | None = None) -> str | None:
     """The run that most nodes saved last, or `None` if they have none. `by_node` has each node's inventories.
 
-    A manager with a `backing` passes over the runs that had another.
+    A manager with a `backing` passes over each run in which any save had another.
     """
+    committed = [[inventory for inventory in inventories if inventory.saved is not None] for inventories in by_node]
+    origins = [_origin(inventory) for inventories in committed for inventory in inventories]
+    others = {origin.run for origin in origins if backing is not None and origin.backing not in (None, backing)}
     latest: list[NodeInventory] = []
-    for inventories in by_node:
-        eligible = [
-            inventory
-            for inventory in inventories
-            if inventory.saved is not None and (backing is None or inventory.saved.origin.backing in (None, backing))
-        ]
-        if eligible:
+    for inventories in committed:
+        if eligible := [inventory for inventory in inventories if _origin(inventory).run not in others]:
             latest.append(max(eligible, key=lambda inventory: _origin(inventory).order))
     votes = Counter(_origin(inventory).run for inventory in latest)
     at_home = Counter(_origin(inventory).run for inventory in latest if inventory.is_at_home)

@@ -151,13 +151,18 @@ def finish(owner: object = None, lane: str = MAIN) -> PendingSave:
     return pending
 
 
+def finish_all() -> None:
+    """Wait for the saves in flight in both lanes."""
+    finish()
+    finish(lane=BACKING)
+
+
 def release() -> None:
     """Free the staging memory, once the saves in flight have done with it."""
     if is_inside():
         return  # Another thread may hold the turn, and be waiting for this one.
     with _process.turn:
-        finish()
-        finish(lane=BACKING)
+        finish_all()
         while _process.staged:
             _process.staged.pop().memory.release()
 
