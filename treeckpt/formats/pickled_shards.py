@@ -16,7 +16,7 @@ from treeckpt.formats.pickle_records import PickledCall
 from treeckpt.formats.rank_files import same
 from treeckpt.formats.subclass_shards import joined
 from treeckpt.layout.box import Box, Shape, cover_fault
-from treeckpt.layout.placements import Cut, shard_at
+from treeckpt.layout.placements import Cut, require_default_order, shard_at
 from treeckpt.tree.bits import dtype_name
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.tree.parts import saved_label
@@ -94,6 +94,7 @@ def _of_dtensor(shape: Shape, dtype: str, state: Any, convert: Convert) -> RankS
     coordinate = naturals(mesh["_coordinate_on_dim"])
     if not Box.at(coordinate, (1,) * len(sizes)).fits(sizes) or any(cut and cut[0] >= len(shape) for cut in cuts):
         raise ValueError(f"a DTensor of the shape {shape} has the cuts {cuts}, at {coordinate} of the mesh {sizes}")
+    require_default_order(entry.args for entry in spec.get("shard_order") or ())
     as_order = spec.get("use_strided_shard_as_shard_order") is not False
     local_shape, boxes = shard_at(coordinate, sizes, cuts, shape, as_order)
     local = convert(attributes["_local_tensor"])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from treeckpt.errors import UnsupportedLeafError
 from treeckpt.layout.box import Box, Shape
 
 Runs = list[range]
@@ -35,6 +36,16 @@ def shard_at(coordinate: Shape, mesh: Shape, cuts: tuple[Cut | None, ...], shape
         box = Box(tuple(run.start for run, _ in choice), tuple(run.stop for run, _ in choice))
         boxes.append((box, Box.at([at for _, at in choice], box.shape)))
     return tuple(sum(map(len, held)) for held in runs), boxes
+
+
+def require_default_order(shard_order: Iterable[tuple[int, Sequence[int]]]) -> None:
+    """Refuse a DTensor with a `shard_order` of its own, since its placements do not tell where its shards lie."""
+    for dim, axes in shard_order:
+        if list(axes) != sorted(axes):
+            raise UnsupportedLeafError(
+                f"a DTensor whose shard_order cuts dimension {dim} along the mesh dimensions {tuple(axes)}, in that "
+                "order, is not supported. Redistribute it to plain placements first"
+            )
 
 
 def _shard_order(cuts: dict[int, int], mesh_shape: Sequence[int]) -> list[int] | None:

@@ -10,7 +10,7 @@ import torch
 
 from treeckpt.errors import MismatchError, UnsupportedLeafError
 from treeckpt.layout.box import Box, Shape
-from treeckpt.layout.placements import LocalShard, shard_at
+from treeckpt.layout.placements import LocalShard, require_default_order, shard_at
 from treeckpt.live.wrappers import imported_class
 from treeckpt.tree.leaf import MeshSharding
 
@@ -26,6 +26,7 @@ def is_dtensor(value: Any) -> bool:
 def local_pieces(tensor: DTensor) -> list[tuple[Box, torch.Tensor]]:
     """Each box that this rank holds, with the view of the local tensor that has it."""
     local, mesh = tensor._local_tensor, tensor.device_mesh
+    require_default_order(getattr(tensor._spec, "shard_order", None) or ())
     as_order = getattr(tensor._spec, "use_strided_shard_as_shard_order", True) is not False
     if (shard := _shard(tuple(tensor.shape), mesh, tensor.placements, as_order)) is None:
         return []
