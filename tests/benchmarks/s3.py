@@ -9,7 +9,6 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import boto3
-import numpy as np
 import torch
 
 import treeckpt
@@ -18,7 +17,6 @@ from tests.benchmarks.peers import Raw
 from tests.benchmarks.shapes import gpt2_adamw
 from tests.launch import CONTEXT
 from tests.store.s3_server import S3Server
-from treeckpt.storage import storage_at
 
 ROUNDS = 5
 
@@ -79,27 +77,16 @@ class Plain(Raw):
         self.requests("get_object", get, tree, name)
 
 
-class Bare(Raw):
-    """The same objects through TensorStore's driver, as treeckpt's go, but with no names, checks or commit."""
+class PlainByArray(Plain):
+    """Each large array has objects of its own, as in treeckpt. This shows what more requests cost."""
 
-    def __init__(self):
-        self.store = storage_at("s3://bench", treeckpt.Options()).kvstore
-
-    def each(self, action, tree, name):
-        files = [[part.numpy() for part in parts] for parts in self.files(tree)]
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(action, (f"{name}/{number}" for number in range(len(files))), files))
-
-    def save(self, tree, name):
-        self.each(lambda key, parts: self.store.write(key, b"".join(parts)).result(), tree, name)
-
-    def restore(self, tree, name):
-        def get(key, parts):
-            data = np.frombuffer(self.store.read(key).result().value, np.uint8)
-            for part in parts:
-                part[...], data = data[: len(part)], data[len(part) :]
-
-        self.each(get, tree, name)
+    def files(self, tree):
+        large = {name: tensor for name, tensor in tree.items() if tensor.nbytes >= 1 << 20}
+        groups = [
+            *({name: tensor} for name, tensor in large.items()),
+            {n: t for n, t in tree.items() if n not in large},
+        ]
+        return [file for group in groups for file in Plain.files(self, group)]
 
 
 class Ours:
@@ -116,7 +103,7 @@ def main():
     tree = gpt2_adamw(parser.parse_args().scale)
     bucket = start_bucket(add_latency)
     client = boto3.client("s3", endpoint_url=os.environ["AWS_ENDPOINT_URL"])
-    tools = {"Plain requests": Plain(client), "TensorStore alone": Bare(), "treeckpt": Ours()}
+    tools = {"Plain requests": Plain(client), "Plain requests, by array": PlainByArray(client), "treeckpt": Ours()}
     seconds = {name: {"save": [], "restore": []} for name in tools}
     for number, name in enumerate(list(tools) * ROUNDS):
         bucket.objects.delete()
