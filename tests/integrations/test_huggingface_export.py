@@ -45,6 +45,17 @@ def test_a_checkpoint_needs_only_a_config(tmp_path):
     assert config.dtype == torch.float32
 
 
+def test_the_generation_config_of_the_given_folder_comes_before_that_of_the_source(tmp_path):
+    model = llama()
+    for name, tokens in (("source", 5), ("given", 7)):
+        model.generation_config.max_new_tokens = tokens
+        model.save_pretrained(tmp_path / name)
+    model.config.save_pretrained(tmp_path / "bare")
+    for name, tokens in (("given", 7), ("bare", 5)):
+        export(tmp_path / "source", tmp_path / "out", config=tmp_path / name, overwrite=True)
+        assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").max_new_tokens == tokens
+
+
 def test_a_checkpoint_can_get_the_files_beside_it(tmp_path):
     model = mixtral()
     treeckpt.save({"model": model}, tmp_path)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -121,7 +122,7 @@ def test_modules_that_transformers_keeps_in_float32_stay_so(tmp_path):
 def test_a_new_head_is_initialised_only_if_it_is_allowed(tmp_path):
     llama().save_pretrained(tmp_path)
     model = on_meta(LlamaForSequenceClassification, tmp_path)
-    with pytest.raises(treeckpt.MismatchError, match=r"(?s)missing +score.weight.*extra +lm_head.weight"):
+    with pytest.raises(treeckpt.MismatchError, match=r"(?s)missing +score.*extra +lm_head.*allow_missing= initialises"):
         load(model, tmp_path)
     assert all(tensor.is_meta for tensor in tensors(model).values())
     torch.manual_seed(5)
@@ -264,6 +265,24 @@ def test_native_checkpoints_and_trees_load_too(tmp_path):
 def test_wrong_arguments_are_named(tmp_path, call, message):
     with pytest.raises(ValueError, match=message):
         call(tmp_path)
+
+
+def test_an_offloaded_model_is_refused(tmp_path):
+    llama().save_pretrained(tmp_path)
+    with pytest.raises(treeckpt.UnsupportedLeafError, match="Accelerate has offloaded"):
+        load(accelerate.cpu_offload(llama(1), torch.device("cpu")), tmp_path)
+
+
+def test_a_generation_config_gets_the_class_that_the_model_names(tmp_path):
+    class Settings(transformers.GenerationConfig):
+        pass
+
+    saved, model = llama(), llama(1)
+    saved.generation_config.max_new_tokens = 7
+    saved.save_pretrained(tmp_path)
+    model.generation_config_class = Settings
+    config = load(model, tmp_path).generation_config
+    assert (type(config), config.max_new_tokens) == (Settings, 7)
 
 
 def test_a_damaged_config_is_named(tmp_path):

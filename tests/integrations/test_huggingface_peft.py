@@ -1,5 +1,6 @@
 """`huggingface.load` and `export` with PEFT, against its own saving, loading and merging."""
 
+import dataclasses
 from copy import deepcopy
 
 import peft
@@ -250,3 +251,148 @@ def test_the_adapter_of_a_quantized_base_is_exported_and_loaded(tmp_path):
     for call in (lambda: load(model, tmp_path / "base"), lambda: export(model, tmp_path / "out", merge_adapters=True)):
         with pytest.raises(treeckpt.UnsupportedLeafError, match="The model is quantized with 'torchao'"):
             call()
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_an_adapter_names_the_base_that_was_loaded_under_it(tmp_path, is_native):
+    llama(0).save_pretrained(tmp_path / "first")
+    save = treeckpt.save if is_native else LlamaForCausalLM.save_pretrained
+    save(llama(1), tmp_path / "second")
+    model = peft.get_peft_model(LlamaForCausalLM.from_pretrained(tmp_path / "first"), peft.LoraConfig(r=2))
+    export(trained(load(model, tmp_path / "second"), 1), tmp_path / "adapter")
+    load(model, tmp_path / "adapter")
+    for config in (model.peft_config["default"], peft.PeftConfig.from_pretrained(tmp_path / "adapter")):
+        assert config.base_model_name_or_path == str(tmp_path / "second")
+    export(tmp_path / "adapter", tmp_path / "merged", merge_adapters=True, config=model if is_native else None)
+    torch.testing.assert_close(logits(LlamaForCausalLM.from_pretrained(tmp_path / "merged")), logits(model))
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_unchanged_copy_in_modules_to_save_follows_the_base(tmp_path, is_tied):
+    llama(tie_word_embeddings=is_tied).save_pretrained(tmp_path)
+    config = peft.LoraConfig(r=2, modules_to_save=["embed_tokens", "lm_head"])
+    model = load(peft.get_peft_model(llama(7, tie_word_embeddings=is_tied), config), tmp_path)
+    assert torch.equal(logits(model), logits(LlamaForCausalLM.from_pretrained(tmp_path)))
+
+
+@pytest.mark.parametrize("name", ["dora", "tokens"])
+def test_an_adapter_that_was_computed_from_other_weights_is_named(tmp_path, name):
+    llama().save_pretrained(tmp_path)
+    with pytest.warns(treeckpt.CheckpointWarning, match="first values of the adapter default from the weights"):
+        load(peft.get_peft_model(llama(7), deepcopy(CONFIGS[name])), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (peft.LoraConfig(r=2, layer_replication=[(1, 2), (0, 1)], **ATTENTION), "layer_replication"),
+        (peft.OSFConfig(**ATTENTION), "OSF"),
+        (peft.LoraConfig(r=2, init_lora_weights="olora", **ATTENTION), "olora"),
+    ],
+)
+def test_no_base_is_loaded_under_an_adapter_that_has_changed_it(tmp_path, config, cause):
+    llama().save_pretrained(tmp_path / "hub")
+    treeckpt.save(llama(), tmp_path / "native")
+    for source in ("hub", "native"):
+        with pytest.raises(treeckpt.MismatchError, match=f"'{cause}', which changes the base"):
+            load(peft.get_peft_model(llama(7), deepcopy(config)), tmp_path / source)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "values", "others"),
+    [
+        (peft.LoraConfig, "trainable_token_indices", ([3, 5], [4, 5]), {}),
+        (peft.IA3Config, "feedforward_modules", (["q_proj"], []), {}),
+        (peft.FourierFTConfig, "random_loc_seed", (1, 2), {"n_frequency": 9}),
+        (peft.RandLoraConfig, "randlora_alpha", (1, 2), {"r": 4}),
+    ],
+)
+def test_any_setting_that_may_change_what_an_adapter_computes_is_compared(tmp_path, kind, setting, values, others):
+    saved, live = (peft.get_peft_model(llama(), kind(**{setting: value}, **others, **ATTENTION)) for value in values)
+    saved.save_pretrained(tmp_path)
+    with pytest.raises(treeckpt.MismatchError, match=f"{setting} is .* there and .* here"):
+        load(live, tmp_path)
+
+
+def test_settings_for_training_may_differ(tmp_path):
+    expected = adapted(tmp_path / "base")
+    expected.save_pretrained(tmp_path / "adapter")
+    config = dataclasses.replace(CONFIGS["lora"], lora_dropout=0.5, init_lora_weights="gaussian")
+    assert torch.equal(logits(load(peft.get_peft_model(llama(), config), tmp_path / "adapter")), logits(expected))
+
+
+@pytest.mark.parametrize(
+    "config", [peft.PromptEncoderConfig(encoder_hidden_size=8, **PROMPT), peft.CartridgeConfig(**PROMPT)]
+)
+def test_a_prompt_that_its_file_does_not_fill_is_a_mismatch(tmp_path, config):
+    trained(peft.get_peft_model(llama(), deepcopy(config)), 1).save_pretrained(tmp_path)
+    with pytest.raises(treeckpt.MismatchError, match=r"missing +prompt_encoder\.default"):
+        load(peft.get_peft_model(llama(), deepcopy(config)), tmp_path)
+
+
+def test_prompts_with_an_encoder_or_with_tasks_load_as_by_peft(tmp_path):
+    configs = peft.PromptEncoderConfig(encoder_hidden_size=8, **PROMPT), peft.MultitaskPromptTuningConfig(**PROMPT)
+    for config in configs:
+        trained(peft.get_peft_model(llama(), config), 1).save_pretrained(tmp_path)
+        model = load(peft.get_peft_model(llama(), peft.PeftConfig.from_pretrained(tmp_path)), tmp_path)
+        assert_same_tensors(tensors(model), tensors(peft.PeftModel.from_pretrained(llama(), tmp_path)))
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_an_adapter_that_does_not_fit_the_config_is_not_exported(tmp_path, merges):
+    model = adapted(tmp_path / "base")
+    treeckpt.save(treeckpt.trainable(model), tmp_path / "run")
+    model.save_pretrained(tmp_path / "adapter")
+    for source, changes, message in [
+        (tmp_path / "run", {"r": 4}, r"has the shape \(2, 32\) and not \(4, 32\)"),
+        (tmp_path / "adapter", {"target_modules": ["q_proj"]}, "of this config lacks: .*v_proj"),
+    ]:
+        config = dataclasses.replace(model.peft_config["default"], **changes)
+        with pytest.raises(treeckpt.MismatchError, match=message):
+            export(source, tmp_path / "out", config=config, merge_adapters=merges)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("copied", [None, ["embed_tokens", "lm_head"]])
+def test_added_tokens_are_exported_and_merged_without_a_model(tmp_path, copied, is_tied):
+    llama(tie_word_embeddings=is_tied).save_pretrained(tmp_path / "base")
+    base = LlamaForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(70, mean_resizing=False)
+    model = trained(peft.get_peft_model(base, peft.LoraConfig(r=2, modules_to_save=copied, **ATTENTION)), 1)
+    model.save_pretrained(tmp_path / "theirs")
+    treeckpt.save(model, tmp_path / "run")
+    export(tmp_path / "run", tmp_path / "ours", config=tmp_path / "theirs")
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+    assert torch.equal(logits(load(trained(deepcopy(model), 2), tmp_path / "theirs")), logits(model))
+    export(tmp_path / "theirs", tmp_path / "merged", merge_adapters=True)
+    torch.testing.assert_close(logits(LlamaForCausalLM.from_pretrained(tmp_path / "merged")), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (peft.OFTConfig(oft_block_size=4, **ATTENTION), "needs tensors that no file holds"),
+        (peft.BOFTConfig(**ATTENTION), "without the base's values"),
+    ],
+)
+def test_an_adapter_that_needs_more_than_its_file_is_merged_only_live(tmp_path, config, message):
+    llama().save_pretrained(tmp_path / "base")
+    model = trained(peft.get_peft_model(LlamaForCausalLM.from_pretrained(tmp_path / "base"), config), 1)
+    model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(treeckpt.UnsupportedLeafError, match=message):
+        export(tmp_path / "adapter", tmp_path / "merged", merge_adapters=True)
+    export(model, tmp_path / "merged", merge_adapters=True)
+    assert_same_tensors(stored(tmp_path / "merged"), model.merge_and_unload().state_dict())
+
+
+def test_an_adaption_prompt_is_not_merged(tmp_path):
+    model = peft.get_peft_model(llama(), peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1))
+    with pytest.raises(treeckpt.UnsupportedLeafError, match="no weights to merge"):
+        export(model, tmp_path, merge_adapters=True)
+
+
+def test_a_live_trainable_part_is_exported_as_its_model(tmp_path):
+    model = adapted(tmp_path / "base")
+    export({"model": treeckpt.trainable(model), "step": 1}, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")

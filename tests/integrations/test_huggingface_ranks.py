@@ -106,6 +106,22 @@ def adapters_load_export_and_merge(folder):
     assert_same_folder(folder / "prefix out", folder / "prefix")
 
 
+def a_tie_that_was_broken_before_sharding_is_named(folder):
+    model = on_meta(LlamaForCausalLM, folder / "tied").to_empty(device="cpu")
+    with pytest.warns(treeckpt.CheckpointWarning, match=r"ties lm_head\.weight to .* call tie_weights"):
+        load(sharded(deepcopy(model)), folder / "tied")
+    model.tie_weights()
+    assert_same_model(load(sharded(model), folder / "tied"), LlamaForCausalLM.from_pretrained(folder / "tied"))
+
+
+def a_copy_follows_the_base_only_if_no_rank_has_changed_it(folder):
+    for change in (0, 1):
+        model = peft.get_peft_model(llama(7), deepcopy(CONFIGS["lora"]))
+        model.lm_head.weight.data[-1, -1] += change
+        expected = (model if change else llama()).lm_head.weight.detach().clone()
+        assert torch.equal(load(sharded(model), folder / "base").lm_head.weight.full_tensor(), expected)
+
+
 def other_wrappers_load_and_export(folder):
     wrappers = {
         "ddp": torch.nn.parallel.DistributedDataParallel,
@@ -128,6 +144,11 @@ def stages_of_a_pipeline_load_their_layers(folder):
     model.model.layers[dist.get_rank() % 2] = torch.nn.Identity()
     own = tensors(load(model, folder / "mixtral"))
     assert_same_tensors(own, {name: expected[name] for name in own})
+    with pytest.raises(treeckpt.MismatchError, match=r"Rank 0's model lacks model\.layers\.0.*stage of a pipeline"):
+        export(model, folder / "stages out")
+    treeckpt.save(model, folder / "stages")
+    export(folder / "stages", folder / "stages out", config=folder / "mixtral")
+    assert_same_folder(folder / "stages out", folder / "mixtral")
     model = on_meta(LlamaForCausalLM, folder / "tied")
     if dist.get_rank():  # The head's one value is stored under the name of the first stage's embedding.
         model.model.embed_tokens = None
@@ -159,6 +180,8 @@ def on_three_ranks(folder):
     a_sharded_module_that_should_be_float32_is_named(folder)
     all_ranks_get_the_head_of_rank_0(folder)
     adapters_load_export_and_merge(folder)
+    a_tie_that_was_broken_before_sharding_is_named(folder)
+    a_copy_follows_the_base_only_if_no_rank_has_changed_it(folder)
     other_wrappers_load_and_export(folder)
     stages_of_a_pipeline_load_their_layers(folder)
     tensor_parallel_models_load_and_export(folder)

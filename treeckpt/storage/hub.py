@@ -45,7 +45,9 @@ from treeckpt.storage.web_file import WebFile
 Token = str | bool | None
 """As huggingface_hub takes it: `None` for the one that is logged in, if any, and `False` for none."""
 
-_URL = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?", re.ASCII | re.IGNORECASE)
+_AFTER_ID = r"(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(/.*)?"
+_URL = re.compile(rf"hf://([\w.-]+/[\w.-]+){_AFTER_ID}", re.ASCII | re.IGNORECASE)
+_URL_WITHOUT_OWNER = re.compile(rf"hf://([\w.-]+){_AFTER_ID}", re.ASCII | re.IGNORECASE)
 _LOG_IN = "If it is private or gated, get access to it, and log in with `hf auth login` or set HF_TOKEN."
 _INSTALL = "Install it with: pip install 'treeckpt[hub]'"
 _OLDEST_RELEASE = (2, 8)
@@ -86,8 +88,8 @@ class HubStorage(WebStorage):
 
     can_list = True
 
-    def __init__(self, path: str, options: Options, token: Token = None) -> None:
-        url = _URL.fullmatch(path)
+    def __init__(self, path: str, options: Options, token: Token = None, *, has_owner: bool = True) -> None:
+        url = (_URL if has_owner else _URL_WITHOUT_OWNER).fullmatch(path)
         parts = [part for part in (url[3] or "").split("/") if part] if url else []
         if not url or {".", ".."} & set(parts) or "?" in path or not path.isprintable():
             raise CheckpointError(
@@ -112,9 +114,13 @@ class HubStorage(WebStorage):
         subfolder: str | None = None,
         token: Token = None,
     ) -> HubStorage:
-        """The storage for the arguments of `from_pretrained`."""
+        """The storage for the arguments of `from_pretrained`.
+
+        The oldest models, such as gpt2, are also known without their owner. The Hub redirects such an id, and the cache
+        keeps its files under it.
+        """
         at = f"@{quote(revision, safe='')}" if revision else ""
-        return cls(f"hf://{repository}{at}/{subfolder or ''}", options, token)
+        return cls(f"hf://{repository}{at}/{subfolder or ''}", options, token, has_owner="/" in repository)
 
     def pinned(self) -> Commit:
         repository = self._repository

@@ -6,7 +6,6 @@ PEFT's own code does each of these, on a copy of the model, so that every kind o
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from functools import partial
 from types import SimpleNamespace
@@ -14,10 +13,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from treeckpt.errors import CheckpointError, MismatchError, SettingError, UnsupportedLeafError, listed
 from treeckpt.integrations.huggingface import private
+from treeckpt.integrations.huggingface.adapter_settings import require_same_settings
 from treeckpt.integrations.huggingface.lazy_tensor import (
     Arrays,
     NeedsValuesError,
@@ -35,29 +37,12 @@ from treeckpt.transforms.whole import WholeResults
 from treeckpt.tree.leaf import LazyArray
 
 ADAPTER_PREFIX = "base_model.model."
-# With other values of these, the same tensors would load and compute something else.
-_DECISIVE_SETTINGS = ("peft_type", "lora_alpha", "alpha", "use_rslora", "use_dora", "projection_prng_key", "scaling")
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def adapter_tensor_names(copy: ModelCopy, adapter: str) -> list[str]:
     """The live names of an adapter's own tensors."""
     tensors, in_base = tensors_of(copy.whole), set(map(id, tensors_of(copy.base).values()))
     return [name for name in copy.live.children if adapter in name.split(".") and id(tensors.get(name)) not in in_base]
-
-
-def require_original_base(copy: ModelCopy) -> None:
-    """Refuse to replace a base that an adapter has changed, since the adapter counts on that change."""
-    for name, config in copy.adapters.items():
-        if method := _base_changing_method(getattr(config, "init_lora_weights", None)):
-            raise MismatchError(
-                f"The adapter {name!r} was initialised with {method!r}, which changes the base's weights, so it does "
-                "not fit the stored ones. Load the base first, and then call get_peft_model."
-            )
-
-
-def _base_changing_method(initialisation: Any) -> str | None:
-    return initialisation if str(initialisation).lower().startswith(_CHANGING_THE_BASE) else None
 
 
 def require_unmerged(copy: ModelCopy) -> None:
@@ -71,7 +56,7 @@ def adapter_values(
     """What an adapter's file holds, by live name."""
     if adapter not in copy.adapters:
         raise SettingError(f"The model has no adapter {adapter!r}. Pass adapter_name: it has {listed(copy.adapters)}.")
-    _require_same_settings(settings or {}, copy.adapters[adapter], adapter)
+    require_same_settings(settings or {}, copy.adapters[adapter], adapter)
 
     def loaded(tensors: Tensors) -> Tensors:
         """Let PEFT load the tensors into a copy of the model, which only notes what it is given."""
@@ -87,30 +72,19 @@ def adapter_values(
             required_package("peft").set_peft_model_state_dict(model, tensors, adapter)
         except KeyError as error:
             raise MismatchError(f"The source lacks {error}, which the adapter {adapter!r} has.") from error
-        return {name: tensor for name, tensor in given.items() if not name.startswith(("prompt_emb", "prefix_task"))}
+        return {name: tensor for name, tensor in given.items() if not is_repeat(name, given)}
+
+    def is_repeat(name: str, given: Tensors) -> bool:
+        """PEFT offers a prompt under its stored name too, and stores a trained copy of resized embeddings twice."""
+        of_adapter = name.replace(".modules_to_save.", f".modules_to_save.{adapter}.")
+        is_prompt = name.startswith("prefix_task") or name.endswith("prompt_embeddings")
+        return is_prompt or (of_adapter != name and of_adapter in given)
 
     try:
         return traced(loaded, stored)
     except NeedsValuesError:
         tensors = loaded({name: array.read() for name, array in stored.items()})
         return {name: lazy_array(tensor, name) for name, tensor in tensors.items()}
-
-
-def _require_same_settings(saved: Mapping[str, Any], config: Any, adapter: str) -> None:
-    live = json.loads(json.dumps(config.to_dict(), default=list))
-    names = [name for name in _DECISIVE_SETTINGS if name in saved and name in live and saved[name] != live[name]]
-    # PEFT rewrites the patterns for fused experts, so these are compared only where it has not.
-    patterns = [one.get("alpha_pattern") or {} for one in (saved, live)]
-    if saved and patterns[0] != patterns[1] and not live.get("target_parameters"):
-        names.append("alpha_pattern")
-    if saved and len({_base_changing_method(one.get("init_lora_weights")) for one in (saved, live)}) > 1:
-        names.append("init_lora_weights")
-    if names:
-        differences = listed(f"{name} is {saved.get(name)!r} there and {live.get(name)!r} here" for name in names)
-        raise MismatchError(
-            f"The source's adapter_config.json does not fit the adapter {adapter!r}: {differences}. Nothing was "
-            "changed. Build the model with peft.PeftConfig.from_pretrained(source)."
-        )
 
 
 def adapter_file(copy: ModelCopy, arrays: Mapping[str, LazyArray], adapter: str, options: Options) -> dict[str, Any]:
@@ -147,7 +121,7 @@ def adapter_file(copy: ModelCopy, arrays: Mapping[str, LazyArray], adapter: str,
 
 def merged(copy: ModelCopy, arrays: Mapping[str, LazyArray]) -> Arrays:
     """The arrays by live name, where those of the base have the active adapters merged in. Nothing is read yet."""
-    if prompts := [name for name, config in copy.adapters.items() if config.is_prompt_learning]:
+    if prompts := [name for name, one in copy.adapters.items() if one.is_prompt_learning or one.is_adaption_prompt]:
         raise UnsupportedLeafError(f"The adapter {listed(prompts)} learns a prompt, so it has no weights to merge.")
     results, whole = dict(arrays), WholeResults()
     for start, layer in _adapter_layers(copy.whole, ""):
@@ -177,6 +151,15 @@ def _adapter_layers(module: nn.Module, start: str) -> Iterator[tuple[str, Any]]:
             yield from _adapter_layers(child, f"{start}{name}.")
 
 
+class _RefuseMetaTensors(TorchFunctionMode):
+    """Torch ignores an assignment whose indices are on the meta device, as those of OFT are without a live model."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len({leaf.is_meta for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}) > 1:
+            raise ValueError("it needs tensors that no file holds, so export a live model that has them")
+        return function(*args, **kwargs or {})
+
+
 def _merge_layer(layer: nn.Module, start: str, tensors: Tensors) -> Tensors:
     layer = copy_modules(layer)
     for name, buffer in layer.named_buffers():
@@ -185,7 +168,8 @@ def _merge_layer(layer: nn.Module, start: str, tensors: Tensors) -> Tensors:
     for name, tensor in tensors.items():
         put_tensor(layer, name, tensor)
     try:
-        return dict(private.merge_layer(layer).state_dict())
+        with _RefuseMetaTensors():
+            return dict(private.merge_layer(layer).state_dict())
     except CheckpointError:
         raise
     except Exception as error:

@@ -14,10 +14,10 @@ import torch
 import transformers
 from torch import nn
 
-from treeckpt.errors import SettingError, shown
+from treeckpt.errors import SettingError, UnsupportedLeafError, shown
 from treeckpt.integrations.huggingface import private
 from treeckpt.integrations.huggingface.packages import required_package
-from treeckpt.integrations.huggingface.sources import ADAPTER_CONFIG, CONFIG, StoredModel, configs_at
+from treeckpt.integrations.huggingface.sources import ADAPTER_CONFIG, CONFIG, StoredModel, configs_at, location_of_base
 from treeckpt.live.wrappers import imported_class
 from treeckpt.options import Options
 
@@ -57,14 +57,22 @@ def _with_adapter(config: Any, stored: StoredModel, options: Options) -> Any:
         raise SettingError("The PEFT config has no base_model_name_or_path. Pass a PEFT model on the meta device.")
     task = getattr(config.task_type, "value", config.task_type)
     name = (config.auto_mapping or {}).get("base_model_class") or _CLASS_BY_TASK.get(task)
-    base = _from_files(configs_at(config.base_model_name_or_path, options), name, _head_settings(stored))
+    files = configs_at(config.base_model_name_or_path, options, location_of_base(config))
+    base = _from_files(files, name, _head_settings(stored))
+    _resize_vocabulary(base, stored)
     base.name_or_path = config.base_model_name_or_path
     plain = deepcopy(config)
     if isinstance(getattr(config, "init_lora_weights", None), str):  # Some ways need the base's values.
         plain.init_lora_weights = True
     # Prompt learning makes a tensor of indices that is in no state dict, and that the export needs.
     with torch.random.fork_rng(devices=[]), torch.device("cpu" if config.is_prompt_learning else "meta"):
-        model: Any = required_package("peft").get_peft_model(base, plain)
+        try:
+            model: Any = required_package("peft").get_peft_model(base, plain)
+        except RuntimeError as error:
+            raise UnsupportedLeafError(
+                f"PEFT cannot make an adapter of a {type(config).__name__} without the base's values, so export the "
+                f"live model. The cause is {error!r:.200}"
+            ) from error
     if hasattr(config, "init_lora_weights"):
         model.active_peft_config.init_lora_weights = config.init_lora_weights
     return model
@@ -74,6 +82,22 @@ def _head_settings(stored: StoredModel) -> dict[str, Any]:
     """A classifier that was trained with an adapter has a number of labels that the base's config does not know."""
     heads = [array for name, array in stored.values.items() if _HEAD.search(name)]
     return {"num_labels": heads[-1].shape[0]} if heads else {}
+
+
+def _resize_vocabulary(base: Any, stored: StoredModel) -> None:
+    """An adapter that was trained with added tokens comes with more embeddings than the base's config has."""
+    try:
+        embeddings = base.get_input_embeddings()
+    except NotImplementedError:
+        return
+    if not isinstance(embeddings, nn.Embedding):
+        return
+    paths = [re.escape(path) for path, module in base.named_modules() if module is embeddings]
+    names = re.compile(rf"(base_model\.(model\.)?)?({'|'.join(paths)})\.(base_layer\.|modules_to_save\.[^.]+\.)?weight")
+    rows = next((array.shape[0] for name, array in stored.values.items() if names.fullmatch(name)), None)
+    if rows not in (None, embeddings.num_embeddings):
+        base.resize_token_embeddings(rows, mean_resizing=False)
+        base.config.get_text_config().vocab_size = rows
 
 
 def _from_files(files: StoredModel, class_name: str | None, changes: dict[str, Any] | None = None) -> Any:
@@ -88,8 +112,8 @@ def _from_files(files: StoredModel, class_name: str | None, changes: dict[str, A
         Path(folder, CONFIG).write_text(json.dumps(settings))
         config = transformers.CONFIG_MAPPING[kind].from_pretrained(folder, **(changes or {}))
     model = _built(config, class_name)
-    if model.can_generate():
-        model.generation_config = files.generation_config()
+    if (generation_config := files.generation_config(model)) is not None:
+        model.generation_config = generation_config
     return model
 
 

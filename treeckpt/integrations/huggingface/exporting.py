@@ -21,13 +21,23 @@ from treeckpt.errors import CheckpointExistsError, MismatchError, SettingError, 
 from treeckpt.formats.exports import safetensors
 from treeckpt.formats.exports.files import ExportFiles, ExportTarget, IndexWriter
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.adapters import adapter_file, merged, require_original_base, require_unmerged
+from treeckpt.integrations.huggingface.adapter_settings import require_original_base
+from treeckpt.integrations.huggingface.adapters import adapter_file, merged, require_unmerged
 from treeckpt.integrations.huggingface.building import meta_model
 from treeckpt.integrations.huggingface.conversions import to_hub
 from treeckpt.integrations.huggingface.lazy_tensor import Arrays, cast_array
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, copy_modules, put_tensor, tensors_of
-from treeckpt.integrations.huggingface.sources import ADAPTER_CONFIG, HubLocation, StoredModel, open_model
-from treeckpt.integrations.huggingface.weights import fill_ties, refuse_quantized, weights_for
+from treeckpt.integrations.huggingface.sources import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    HubLocation,
+    StoredModel,
+    configs_at,
+    location_of_base,
+    open_model,
+)
+from treeckpt.integrations.huggingface.weights import ModelWeights, fill_ties, refuse_quantized, weights_for
+from treeckpt.live.trainable import TrainablePart
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import Exchange, open_exchange, same_everywhere
 from treeckpt.restoring.source import source_of
@@ -109,11 +119,13 @@ def _require_settings(at: Any, dtype: Any, max_shard_bytes: Any, merge_adapters:
 
 def _live_model(source: Any, at: str | None) -> nn.Module | None:
     """The module at a path of a live tree, if there is one."""
-    if at is None and isinstance(source, dict) and isinstance(source.get("model"), nn.Module):
+    if at is None and isinstance(source, dict) and isinstance(source.get("model"), nn.Module | TrainablePart):
         at = "model"
     for key in at.split(".") if at else ():
         children = source._modules if isinstance(source, nn.Module) else source
         source = children.get(key) if isinstance(children, dict) else None
+    if isinstance(source, TrainablePart):
+        return source.module
     return source if isinstance(source, nn.Module) else None
 
 
@@ -149,32 +161,39 @@ class HubExport:
         """The model's weights by live name, from a source in any layout. An adapter's base is fetched to merge it."""
         copy = self._copy
         weights = weights_for(copy, stored, next(iter(copy.adapters), "default"), lambda _: False)
+        self._require_fit(weights, stored.name)
         if self._merges and not weights.has_base:
-            require_original_base(copy)
-            name = next(iter(copy.adapters.values())).base_model_name_or_path
-            if not name:
+            require_original_base(copy.adapters)
+            adapter = next(iter(copy.adapters.values()))
+            if not adapter.base_model_name_or_path:
                 raise MismatchError(
                     f"{shown(stored.name)} has only an adapter, whose config names no base to merge into."
                 )
-            stored = open_model(name, HubLocation(), None, exchange, options)
+            stored = open_model(adapter.base_model_name_or_path, location_of_base(adapter), None, exchange, options)
             base = weights_for(copy, stored, "default", lambda _: False)
             fill_ties(copy, base.values)
-            weights = dataclasses.replace(base, values=base.values | weights.values, extra=weights.extra)
-        if weights.extra:
-            raise MismatchError(
-                f"{shown(stored.name)} has tensors that a {type(copy.base).__name__} of this config lacks: "
-                f"{listed(weights.extra)}. Pass at= or another config, or drop them with treeckpt.transforms.drop."
-            )
+            weights = dataclasses.replace(base, values=base.values | weights.values)
         if weights.conversions is not None:
             private.remember_conversions(copy.base, weights.conversions)
         if self._writes_base:
             self._follow_ties(weights.values, copy.base)
-        if copy.base.can_generate() and not isinstance(config, nn.Module):
-            copy.base.generation_config = stored.generation_config() or copy.base.generation_config
+        if copy.base.can_generate() and not _has_generation_config(config, options):
+            copy.base.generation_config = stored.generation_config(copy.base) or copy.base.generation_config
         if any(value.storages() for value in weights.values.values() if isinstance(value, LazyArray)):
             return weights.values
         # Rank 0 reads a checkpoint by itself, whereas all ranks would first save a tree.
         return Checkpoint(stored.name, "huggingface", weights.values)
+
+    def _require_fit(self, weights: ModelWeights, source: str) -> None:
+        """What has no place would be dropped, and factors of another rank would be scaled wrongly."""
+        tensors, kind = tensors_of(self._copy.whole), type(self._copy.base).__name__
+        if extra := [*weights.extra, *(name for name in weights.values if name not in self._copy.live.children)]:
+            raise MismatchError(
+                f"{shown(source)} has tensors that a {kind} of this config lacks: {listed(extra)}. Pass at= or another "
+                "config, or drop them with treeckpt.transforms.drop."
+            )
+        if weights.has_adapter and (faults := _shape_faults(weights.values, tensors)):
+            raise MismatchError(f"{shown(source)} does not fit the adapter of this config: {listed(faults)}.")
 
     def write(
         self,
@@ -232,6 +251,11 @@ class HubExport:
     def _base_files(self, arrays: Arrays) -> ExportFiles:
         copy, model = self._copy, copy_modules(self._copy.base)
         model.config = deepcopy(model.config)
+        if others := [name for name in arrays if name not in copy.live.children and name not in copy.live.derived]:
+            raise MismatchError(
+                f"Rank 0's model lacks {listed(others)}, as a stage of a pipeline does, so it cannot describe the "
+                "whole. Save the model with treeckpt.save, and export that checkpoint with config=."
+            )
         tensors = tensors_of(copy.whole)
         tied = {id(tensors[name]): array for name, array in arrays.items() if name in tensors}
         arrays = {name: tied[id(tensor)] for name, tensor in tensors.items() if id(tensor) in tied} | arrays
@@ -255,11 +279,7 @@ class HubExport:
         names = private.saved_names(model)
         own = {name: arrays[live_names.get(name, name)] for name in names if live_names.get(name, name) in arrays}
         missing = private.not_ignored_on_load(model, (name for name in names if name not in own), ())[0]
-        faults = [f"{shown(name)} is missing" for name in sorted(missing)]
-        for name, array in own.items():
-            if array.shape != state[name].shape:
-                faults.append(f"{shown(name)} has the shape {array.shape} and not {tuple(state[name].shape)}")
-        if faults:
+        if faults := [*(f"{shown(name)} is missing" for name in sorted(missing)), *_shape_faults(own, state)]:
             raise MismatchError(f"The source does not fit a {type(model).__name__} of this config: {listed(faults)}.")
         return own
 
@@ -273,6 +293,21 @@ class HubExport:
 
     def _cast(self, array: LazyArray) -> LazyArray:
         return cast_array(array, self._dtype) if self._dtype and array.dtype.is_floating_point else array
+
+
+def _has_generation_config(config: Any, options: Options) -> bool:
+    """Whether the `config` argument brings one, which then comes before the source's."""
+    if isinstance(config, str | os.PathLike):
+        return configs_at(config, options).read_json(GENERATION_CONFIG) is not None
+    return isinstance(config, nn.Module)
+
+
+def _shape_faults(values: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    return [
+        f"{shown(name)} has the shape {array.shape} and not {tuple(tensors[name].shape)}"
+        for name, array in values.items()
+        if isinstance(array, LazyArray) and name in tensors and array.shape != tensors[name].shape
+    ]
 
 
 def _arrays_in(tree: Any) -> Arrays:

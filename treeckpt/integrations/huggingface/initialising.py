@@ -77,14 +77,20 @@ def _is_close(live: torch.Tensor, expected: torch.Tensor) -> bool:
     return torch.allclose(live.float(), expected.float(), rtol=1e-2, atol=1e-7)
 
 
-def initial_adapter_values(copy: ModelCopy, base: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
-    """What `get_peft_model` gives some tensors of LoRA layers and of `modules_to_save`, given the base's values."""
-    values: dict[str, Any] = {}
+def originals_of_copies(copy: ModelCopy) -> dict[str, str]:
+    """For the live name of each tensor in `modules_to_save`, that of the base's tensor which it started as."""
+    originals: dict[str, str] = {}
     for path, module in copy.whole.named_modules():
         for start in private.trained_copies(module).values():
             inner, added = private.without_adapters(module)
-            names = [name for name in inner.state_dict() if f"{path}.{added}{name}" in base]
-            values |= {f"{path}.{start}{name}": base[f"{path}.{added}{name}"] for name in names}
+            originals |= {f"{path}.{start}{name}": f"{path}.{added}{name}" for name in inner.state_dict()}
+    return originals
+
+
+def initial_adapter_values(copy: ModelCopy, base: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """What `get_peft_model` gives some tensors of LoRA layers and of `modules_to_save`, given the base's values."""
+    values = {name: base[original] for name, original in originals_of_copies(copy).items() if original in base}
+    for path, module in copy.whole.named_modules():
         for adapter, config in copy.adapters.items():
             if private.is_plain_lora(module, adapter) and config.init_lora_weights in (True, False, "gaussian"):
                 names = [

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any
 
 import torch
 from torch import nn
 
-from treeckpt.errors import MismatchError, listed, shown
+from treeckpt.errors import MismatchError, UnsupportedLeafError, listed, shown
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.adapters import adapter_tensor_names, require_original_base, require_unmerged
-from treeckpt.integrations.huggingface.initialising import initial_adapter_values, initial_tensors
+from treeckpt.integrations.huggingface.adapter_settings import require_original_base, starts_from_the_base
+from treeckpt.integrations.huggingface.adapters import adapter_tensor_names, require_unmerged
+from treeckpt.integrations.huggingface.initialising import initial_adapter_values, initial_tensors, originals_of_copies
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, put_tensor, tensors_of
 from treeckpt.integrations.huggingface.sources import StoredModel
 from treeckpt.integrations.huggingface.weights import ModelWeights, fill_ties, refuse_quantized, weights_for
 from treeckpt.live.arrays import PLAIN_TYPES, home, lazy_array
 from treeckpt.live.markers import Mark
+from treeckpt.ranks.exchange import Exchange
 from treeckpt.restoring.matching import Rules
+from treeckpt.tree.equality import fingerprint
 
 
 class LoadPreparation:
@@ -34,10 +38,11 @@ class LoadPreparation:
         self._kept = {name for name in names if rules.keep(name) or rules.keep(base_names.get(name) or name)}
         self._left_alone: set[str] = set()
 
-    def run(self, stored: StoredModel, adapter: str) -> ModelWeights:
+    def run(self, stored: StoredModel, adapter: str, exchange: Exchange) -> ModelWeights:
         """The values to restore, which include those that are computed here."""
         copy, rules = self.copy, self._rules
         require_unmerged(copy)
+        _refuse_offloaded(copy)
         in_float32 = self._copy_in_float32()
         weights = weights_for(
             copy, stored, adapter, lambda name: rules.cast(name) or rules.cast(copy.live_names.get(name, name))
@@ -45,20 +50,20 @@ class LoadPreparation:
         values, tensors = weights.values, tensors_of(copy.whole)
         if weights.has_base:
             refuse_quantized(copy.base.config.to_dict(), "The model")
-            if weights.conversions is not None:
-                require_original_base(copy)
+            if not weights.has_adapter:
+                require_original_base(copy.adapters)
+                self._warn_of_adapters_from_the_old_base()
             self._make_float32(in_float32)
             self._tie(values)
             self._initialise(values)
             expected = list(copy.live_names.values())
         else:
-            is_prompt = adapter in copy.adapters and copy.adapters[adapter].is_prompt_learning
-            expected = [] if is_prompt else adapter_tensor_names(copy, adapter)
-            expected = [name for name in expected if not rules.allow_missing(name)]
+            expected = [name for name in adapter_tensor_names(copy, adapter) if not rules.allow_missing(name)]
         filled = {id(tensors[name]) for name in (*expected, *values) if name in tensors}
         self._left_alone = {name for name in copy.live.children if name in tensors and id(tensors[name]) not in filled}
+        changed = exchange.agree(self._changed_copies() if weights.has_base else [], _names_of_all)
         if weights.has_base:
-            self._initialise_meta_adapters(values)
+            self._initialise_new_adapters(values, changed)
         # The restore reports these, unless another stage of a pipeline wants them.
         for name, renamed in weights.extra.items():
             if not rules.allow_extra(name):
@@ -129,12 +134,18 @@ class LoadPreparation:
                 put_tensor(copy.base, target, copy.base.get_parameter_or_buffer(source))
                 if can_replace and (own.shape, own.dtype, own.device) == (shared.shape, shared.dtype, shared.device):
                     self._replace(names[0], shared)
+                elif own is not shared:
+                    self.warnings.append(
+                        f"from_pretrained ties {shown(target)} to {shown(source)}. Here they are two tensors, which "
+                        "get the same values and will drift apart in training. to_empty and init_empty_weights break "
+                        "ties, so call tie_weights() before you shard or wrap the model."
+                    )
                 continue
             if own is shared and not can_replace:
                 raise MismatchError(
                     f"The source has different values for {shown(target)} and {shown(source)}, which this model ties. "
                     f"Nothing was changed. Give {shown(target)} a parameter of its own before you shard or wrap the "
-                    "model, as tie_word_embeddings=False does."
+                    f"model: model.{target} = torch.nn.Parameter(torch.empty_like(model.{target}))"
                 )
             if own is shared:
                 self._replace(names[0], nn.Parameter(own.detach().clone(), own.requires_grad))
@@ -182,10 +193,32 @@ class LoadPreparation:
             else:
                 self._kept.add(name)
 
-    def _initialise_meta_adapters(self, values: dict[str, Any]) -> None:
-        """An adapter on the meta device has no values to leave alone, so it gets those of a new one."""
+    def _warn_of_adapters_from_the_old_base(self) -> None:
+        copy = self.copy
+        names = [name for name, config in copy.adapters.items() if starts_from_the_base(config)]
+        if names and not any(self._is_meta(name) for name in copy.live_names.values() if name in copy.live.children):
+            self.warnings.append(
+                f"PEFT computed the first values of the adapter {listed(names)} from the weights that this load "
+                "replaces. Unless you load the adapter too, call get_peft_model after loading the base."
+            )
+
+    def _changed_copies(self) -> list[str]:
+        """The tensors in `modules_to_save` that have values of their own, as far as this rank's shards show."""
+        live = self.copy.live.children
+
+        def is_changed(name: str, original: str) -> bool:
+            if self._is_meta(name) or self._is_meta(original):
+                return not self._is_meta(name)
+            return fingerprint(lazy_array(live[name], name)) != fingerprint(lazy_array(live[original], original))
+
+        originals = originals_of_copies(self.copy)
+        return [name for name in self._left_alone & originals.keys() if is_changed(name, originals[name])]
+
+    def _initialise_new_adapters(self, values: dict[str, Any], changed: list[str]) -> None:
+        """Meta tensors and unchanged copies of the base have no values to leave alone, and get a new adapter's."""
         meta = {name for name in self._left_alone if self._is_meta(name)}
-        made = initial_adapter_values(self.copy, values, meta)
+        copies = (self._left_alone & originals_of_copies(self.copy).keys()) - set(changed) - self._kept
+        made = initial_adapter_values(self.copy, values, meta | copies)
         values |= made
         self._left_alone -= made.keys()
         if rest := sorted(meta - made.keys()):
@@ -200,3 +233,17 @@ class LoadPreparation:
         if hasattr(first, "device_mesh"):  # FSDP2 may keep the shards on the CPU, but never the buffers.
             return self._rules.device or torch.device(first.device_mesh.device_type)
         return self._rules.device or home(lazy_array(first, name), None)
+
+
+def _names_of_all(ranks: list[list[str]]) -> list[str]:
+    return sorted({name for names in ranks for name in names})
+
+
+def _refuse_offloaded(copy: ModelCopy) -> None:
+    """Accelerate keeps such weights elsewhere, and would put the old ones back before each forward."""
+    utils = sys.modules.get("accelerate.utils")
+    if utils is not None and any(map(utils.has_offloaded_params, copy.live.submodules)):
+        raise UnsupportedLeafError(
+            "Accelerate has offloaded some of this model's weights, and would go on using the old ones. Load the model "
+            "before you offload it, or use from_pretrained."
+        )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from treeckpt.api.restore import restore
 from treeckpt.errors import MismatchError, SettingError, listed, warn
 from treeckpt.integrations.huggingface import private
 from treeckpt.integrations.huggingface.load_preparation import LoadPreparation
+from treeckpt.integrations.huggingface.model_copy import ModelCopy
 from treeckpt.integrations.huggingface.sources import HubLocation, open_model
 from treeckpt.live.arrays import lazy_leaves
 from treeckpt.options import Options
@@ -31,6 +34,8 @@ _RESTORE_DEFAULTS: dict[str, Any] = {
     "device": None,
     "inplace": True,
 }
+_MISSING_ADVICE = "allow_missing= initialises a missing leaf, and keep= leaves it as the model has it."
+_WHOLE_REPOSITORY = re.compile(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/?")
 
 
 def load(
@@ -82,8 +87,8 @@ def load(
             where = HubLocation(revision, subfolder, variant, token)
             stored = open_model(source, where, at, exchange, options, private.extra_weight_files(copy.base.config))
             with _random_numbers_of_rank_0(exchange):
-                weights = preparation.run(stored, adapter_name)
-            generation_config = stored.generation_config() if weights.has_base and copy.base.can_generate() else None
+                weights = preparation.run(stored, adapter_name, exchange)
+            generation_config = stored.generation_config(copy.base) if weights.has_base else None
             exchange.agree(None, len)
         # The values are in the model's own terms by now, so they get its versions and the checksums of its buffers.
         values, notes = lazy_leaves(weights.values), copy.live.notes()
@@ -93,8 +98,9 @@ def load(
         changes = undo.pop_all()
     try:
         restore(template, tree, **arguments, options=options)
-    except MismatchError:  # After any other error, the model may be partly filled already.
+    except MismatchError as error:  # After any other error, the model may be partly filled already.
         changes.close()
+        error.args = (re.sub(r"(?m)^allow_missing= .*", _MISSING_ADVICE, str(error)),)
         raise
 
     if weights.has_base:
@@ -103,12 +109,24 @@ def load(
         copy.live_base.generation_config = generation_config
     if weights.conversions is not None:
         private.remember_conversions(copy.live_base, weights.conversions)
-        if isinstance(source, str | os.PathLike):
-            # PEFT writes this into an adapter's config, where a URL's credentials must not go.
-            copy.live_base.name_or_path = copy.live_base.config.name_or_path = path_to_show(source)
+    if isinstance(source, str | os.PathLike) and not weights.has_adapter:
+        # The name goes into an adapter's config, where a URL's credentials must not go.
+        _record_base(copy, path_to_show(source), revision, is_hub_layout=weights.conversions is not None)
     for message in preparation.warnings:
         warn(message)
     return model.eval()
+
+
+def _record_base(copy: ModelCopy, name: str, revision: str | None, *, is_hub_layout: bool) -> None:
+    """Let the adapters name the base that they now have. Whoever loads or merges their files fetches that one."""
+    if url := _WHOLE_REPOSITORY.fullmatch(name):
+        name, revision = url[1], url[2] and unquote(url[2])
+    if is_hub_layout:
+        copy.live_base.name_or_path = copy.live_base.config.name_or_path = name
+    elif os.path.exists(name):  # PEFT asks the Hub about a name such as runs/100, if that folder has no config.
+        name = os.path.abspath(name)
+    for config in copy.adapters.values():
+        config.base_model_name_or_path, config.revision = name, revision
 
 
 @contextlib.contextmanager

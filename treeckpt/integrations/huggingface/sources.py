@@ -21,7 +21,6 @@ from treeckpt.errors import (
 )
 from treeckpt.formats.files import leads_outside
 from treeckpt.integrations.huggingface import private
-from treeckpt.integrations.huggingface.packages import required_package
 from treeckpt.options import MiB, Options
 from treeckpt.ranks.exchange import Exchange
 from treeckpt.restoring.opening import open_on_all_ranks
@@ -76,13 +75,15 @@ class StoredModel:
         """A config file that lies beside the weights, if there is one."""
         return None if self.folder is None else read_json(self.folder, name)
 
-    def generation_config(self) -> Any:
-        """The generation config beside the weights. Older models have its settings in their config."""
+    def generation_config(self, model: Any) -> Any:
+        """A model's generation config, if one is beside the weights. Older models have its settings in their config."""
+        if not model.can_generate():
+            return None
         if (settings := self.read_json(GENERATION_CONFIG)) is not None:
-            config = GenerationConfig.from_dict(settings)
+            config = model.generation_config_class.from_dict(settings)
             private.mark_unchanged(config)
             return config
-        settings = self.read_json(CONFIG)
+        settings = self.read_json(CONFIG) if model.generation_config_class is GenerationConfig else None
         return None if settings is None else GenerationConfig.from_model_config(settings)
 
 
@@ -150,20 +151,29 @@ def open_model(
     return StoredModel(opened.name, values, None in opened.modules, is_hub_format, folder)
 
 
-def configs_at(path: str | os.PathLike[str], options: Options) -> StoredModel:
+def configs_at(path: str | os.PathLike[str], options: Options, where: HubLocation | None = None) -> StoredModel:
     """A folder or repository of which only the config files are wanted. The path may be that of a config itself."""
-    folder = _storage_of(path, HubLocation(), options)
+    folder = _storage_of(path, where or HubLocation(), options)
     if posixpath.basename(folder.absolute(path)) in (CONFIG, ADAPTER_CONFIG):
         folder = folder.at(posixpath.dirname(folder.absolute(path)))
     return StoredModel(folder.path, {}, False, False, folder)
 
 
-def _storage_of(source: PathLike, where: HubLocation, options: Options) -> Storage:
+def location_of_base(adapter_config: Any) -> HubLocation:
+    """As for PEFT's auto classes, the revision in an adapter's config counts only if the base is a repository."""
+    return HubLocation(adapter_config.revision if _is_repository(adapter_config.base_model_name_or_path) else None)
+
+
+def _is_repository(source: PathLike) -> bool:
     """As for `from_pretrained`, a local path comes before a repository of the same name."""
+    return isinstance(source, str) and bool(_REPOSITORY_ID.fullmatch(source)) and not os.path.lexists(source)
+
+
+def _storage_of(source: PathLike, where: HubLocation, options: Options) -> Storage:
     if isinstance(source, str) and source.startswith("hf://") and where.revision is None:
         storage: Storage = HubStorage(source, options, where.token)
-    elif isinstance(source, str) and _REPOSITORY_ID.fullmatch(source) and not os.path.lexists(source):
-        storage = HubStorage.of(_with_owner(source, where.token), options, revision=where.revision, token=where.token)
+    elif isinstance(source, str) and _is_repository(source):
+        storage = HubStorage.of(source, options, revision=where.revision, token=where.token)
     elif where.revision is None:
         storage = storage_at(source, options)
     else:
@@ -181,19 +191,6 @@ def _pinned(storage: Storage, source: PathLike) -> Any:
         raise type(error)(
             f"There is no folder {shown(os.fspath(source))}, so it is a repository id. {error}"
         ) from error
-
-
-def _with_owner(repository: str, token: str | bool | None) -> str:
-    """The Hub's oldest models, such as gpt2, are still known by a name without their owner."""
-    if "/" in repository:
-        return repository
-    try:
-        return str(required_package("huggingface_hub").model_info(repository, token=token).id)
-    except Exception as error:
-        raise CheckpointNotFoundError(
-            f"There is no folder {shown(repository)}, and the Hub gave no model of that name ({type(error).__name__}). "
-            "A repository id has the form owner/name."
-        ) from None
 
 
 def _weights_in(folder: Storage, variant: str | None) -> Storage:

@@ -29,12 +29,14 @@ class ModelWeights:
         values: By live name.
         extra: For each stored name that has no place in the model, what transformers would call it.
         has_base: Whether the source has the transformers model, and not just an adapter for it.
+        has_adapter: Whether it has an adapter's own tensors.
         conversions: The rules that were used, if the source is in the Hub's layout.
     """
 
     values: dict[str, Any]
     extra: dict[str, str] = field(default_factory=dict)
     has_base: bool = True
+    has_adapter: bool = False
     conversions: list[private.Conversion] | None = None
 
 
@@ -50,7 +52,8 @@ def weights_for(copy: ModelCopy, stored: StoredModel, adapter: str, cast: Callab
     if own & stored.values.keys():
         return _live_peft_weights(copy, stored)
     if copy.adapters and is_adapter:
-        return ModelWeights(adapter_values(copy, stored.values, stored.read_json(ADAPTER_CONFIG), adapter), {}, False)
+        values = adapter_values(copy, stored.values, stored.read_json(ADAPTER_CONFIG), adapter)
+        return ModelWeights(values, has_base=False, has_adapter=True)
 
     refuse_quantized(stored.read_json(CONFIG) or {}, stored.name)
     state = copy.base.state_dict()
@@ -85,7 +88,8 @@ def _live_peft_weights(copy: ModelCopy, stored: StoredModel) -> ModelWeights:
     held = {id(tensors[name]) for name in stored.values if name in tensors}
     values = {name: value for name, value in stored.values.items() if name in copy.live.children}
     extra = {name: name for name in stored.values if name not in values}
-    return ModelWeights(values, extra, all(id(parameter) in held for parameter in copy.base.parameters()))
+    has_base = all(id(parameter) in held for parameter in copy.base.parameters())
+    return ModelWeights(values, extra, has_base=has_base, has_adapter=True)
 
 
 def refuse_quantized(config: Mapping[str, Any], name: str) -> None:
