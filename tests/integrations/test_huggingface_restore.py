@@ -1,5 +1,6 @@
 """What a plain `restore` says about a transformers model."""
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -54,6 +55,16 @@ def test_sound_buffers_get_no_warning(tmp_path):
     dynamic.model.rotary_emb.original_inv_freq.mul_(3)  # A change that was saved with the model is deliberate.
     treeckpt.save(dynamic, tmp_path / "run")
     treeckpt.restore(dynamic, tmp_path / "run")
+
+
+def test_weights_that_accelerate_would_put_back_are_named():
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+
+    model = build()
+    accelerate.cpu_offload(model[1], torch.device("cpu"))
+    with pytest.warns(treeckpt.CheckpointWarning, match=r"The weights of model\.1 are offloaded"):
+        treeckpt.restore({"model": model}, {"model": build()})
 
 
 def test_only_a_mismatch_with_the_files_of_the_hub_points_to_load(tmp_path):

@@ -25,6 +25,7 @@ from treeckpt.restoring.execute import (
     changes_template,
     fill_destinations,
     load_objects,
+    offloading_warnings,
     read_arrays,
     stale_buffer_warnings,
 )
@@ -100,7 +101,7 @@ def restore(
         fill = partial(fill_destinations, options=options, check=exchange.check, shared=None, is_local=opened.is_local)
         result, warnings = load_objects(planned, arrays, fill)
         warnings += [*opened.warnings, *planned.warnings, *verdict.warnings]
-        warnings += stale_buffer_warnings(planned, opened.notes)
+        warnings += stale_buffer_warnings(planned, opened.notes) + offloading_warnings(planned)
         exchange.agree(None, _conclude)
     for message in warnings:
         warn(message)

@@ -160,6 +160,21 @@ def stale_buffer_warnings(plan: RestorePlan, notes: Notes) -> list[str]:
     return warnings
 
 
+def offloading_warnings(plan: RestorePlan) -> list[str]:
+    offloaded = [
+        (join(path, name) if name else path) or "the module"
+        for path, node in _modules(plan)
+        for adapter in adapters_in_use()
+        for name in adapter.offloaded_modules(node.submodules)
+    ]
+    if not offloaded:
+        return []
+    return [
+        f"The weights of {listed(offloaded)} are offloaded, so the old ones will replace the restored ones at the next "
+        "forward. Restore the model before you offload it."
+    ]
+
+
 def _modules(plan: RestorePlan) -> list[tuple[str | None, ModuleNode]]:
     nodes = [(path, node.node if isinstance(node, LoadCode) else node) for path, node, _ in plan.loads]
     return [(path, node) for path, node in nodes if isinstance(node, ModuleNode)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from treeckpt.integrations.huggingface.initialising import initial_adapter_value
 from treeckpt.integrations.huggingface.model_copy import ModelCopy, put_tensor, tensors_of
 from treeckpt.integrations.huggingface.sources import StoredModel
 from treeckpt.integrations.huggingface.weights import ModelWeights, fill_ties, refuse_quantized, weights_for
+from treeckpt.live.adapters import adapters_in_use
 from treeckpt.live.arrays import PLAIN_TYPES, home, lazy_array
 from treeckpt.live.markers import Mark
 from treeckpt.ranks.exchange import Exchange
@@ -241,8 +241,7 @@ def _names_of_all(ranks: list[list[str]]) -> list[str]:
 
 def _refuse_offloaded(copy: ModelCopy) -> None:
     """Accelerate keeps such weights elsewhere, and would put the old ones back before each forward."""
-    utils = sys.modules.get("accelerate.utils")
-    if utils is not None and any(map(utils.has_offloaded_params, copy.live.submodules)):
+    if any(adapter.offloaded_modules(copy.live.submodules) for adapter in adapters_in_use()):
         raise UnsupportedLeafError(
             "Accelerate has offloaded some of this model's weights, and would go on using the old ones. Load the model "
             "before you offload it, or use from_pretrained."

@@ -2,6 +2,7 @@
 
 import sys
 
+from treeckpt.live.adapters.accelerate import AccelerateAdapter
 from treeckpt.live.adapters.base import Adapter
 from treeckpt.live.adapters.deepspeed import DeepSpeedAdapter
 from treeckpt.live.adapters.fsdp import Fsdp1Adapter, Fsdp2Adapter
@@ -19,6 +20,7 @@ _ADAPTERS = (
     TorchaoAdapter(),
     OmegaConfAdapter(),
     TransformersAdapter(),
+    AccelerateAdapter(),
 )
 
 

@@ -69,6 +69,10 @@ class Adapter:
         """The non-persistent buffers that the framework can tell to be wrong, such as those that `to_empty` left."""
         return ()
 
+    def offloaded_modules(self, prefixes: Prefixes) -> list[str]:
+        """The submodules whose weights the framework keeps elsewhere, and would put back over restored ones."""
+        return []
+
     def mismatch_advice(self, prefixes: Prefixes) -> str | None:
         """What to add to the error when a module does not fit another tool's files, or a plain tree."""
         return None
