@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from treeckpt.api.open import open
+from treeckpt.api.trainer_runs import trainer_run_at
 from treeckpt.errors import CheckpointNotFoundError
 from treeckpt.inspection import html, text
 from treeckpt.inspection.run import MOST_STEPS_SHOWN, ViewedRun, overview_of
@@ -66,11 +67,14 @@ def show(source: Any) -> View:
 
 
 def open_checkpoint_or_run(path: PathLike, format: str | None = None) -> Checkpoint | StoredRun:
-    """The checkpoint at a path, or else the run."""
+    """The checkpoint at a path, or else the run. A Trainer's run often has its final model at the top."""
+    storage = storage_at(path, Options())
+    if format == "trainer" and (run := trainer_run_at(storage)):
+        return run
     try:
         return open(path, format=format)
     except CheckpointNotFoundError:
-        run = run_at(storage_at(path, Options())) if format in (None, "treeckpt") else None
+        run = (run_at(storage) or trainer_run_at(storage)) if format in (None, "treeckpt") else None
         if run is None:
             raise
         return run

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit
 
-import treeckpt
+from treeckpt.api.show import open_checkpoint_or_run
 from treeckpt.cli.console import Depth, Format, Globs, Json, leaf_data, report, say, step_data
 from treeckpt.errors import SettingError, shown
 from treeckpt.inspection import text
@@ -16,7 +16,7 @@ from treeckpt.inspection.run import RunOverview, overview_of
 from treeckpt.inspection.tables import TableRow
 from treeckpt.options import Options
 from treeckpt.storage import storage_at
-from treeckpt.store.steps import run_at
+from treeckpt.store.steps import StoredRun, run_at
 from treeckpt.tree.globs import matching
 from treeckpt.tree.leaf import LazyArray
 
@@ -30,16 +30,15 @@ def ls(
 ) -> None:
     """List a checkpoint's leaves, or a run's steps."""
     storage = storage_at(path, Options())
-    run = None if format else run_at(storage)
-    if run is None:
-        checkpoint = treeckpt.open(path, format=format)
-        _list_leaves(matching(checkpoint._leaves, globs or []), depth, json)
-        _say_if_part(shown(checkpoint.path), checkpoint._part)
+    found = (None if format else run_at(storage)) or open_checkpoint_or_run(path, format)
+    if not isinstance(found, StoredRun):
+        _list_leaves(matching(found._leaves, globs or []), depth, json)
+        _say_if_part(shown(found.path), found._part)
     elif globs or depth:
-        latest = run.folders[max(run.folders)].path
+        latest = found.folders[max(found.folders)].path
         raise SettingError(f"{storage.path} is a run. Globs and --depth are for a step, such as {latest}.")
     else:
-        _list_steps(overview_of(run), json)
+        _list_steps(overview_of(found), json)
 
 
 def _list_leaves(leaves: Mapping[str, Any], depth: int | None, json: bool) -> None:
@@ -64,7 +63,8 @@ def _list_steps(run: RunOverview, json: bool) -> None:
     for record in run.records:
         if record.state == "committed":
             facts, metadata = record.facts, ", ".join(": ".join(pair) for pair in record.metadata)
-            rows.append(TableRow((str(record.step), facts["saved"], facts["size"], facts["world size"], metadata)))
+            cells = (facts.get(name, "") for name in ("saved", "size", "world size"))
+            rows.append(TableRow((str(record.step), *cells, metadata)))
         elif record.state == "unreadable":
             rows.append(TableRow((str(record.step), record.state, "", "", printable(record.error)), "bad"))
         else:

@@ -52,7 +52,7 @@ def _step_row(record: StepRecord, metrics: Sequence[str], *, is_best: bool) -> T
     if record.state != "committed":
         cells = (str(record.step), record.state, "", "", "", *("" for _ in metrics))
         return TableRow(cells, "bad" if record.state == "unreadable" else "dim")
-    facts = [record.facts[name] for name in ("size", "world size", "saved")]
+    facts = [record.facts.get(name, "") for name in ("size", "world size", "saved")]
     values = [number_text(record.metrics.get(name)) for name in metrics]
     row = TableRow((str(record.step), "best" if is_best else "", *values, *facts), "good" if is_best else "")
     return row if all(map(math.isfinite, record.metrics.values())) else row._replace(tone="bad")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
-from treeckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, SettingError
+from treeckpt.api.trainer_runs import trainer_run_at, trainer_step_at
+from treeckpt.errors import CheckpointNotFoundError, CorruptCheckpointError, SettingError, listed
 from treeckpt.inspection.run import MOST_STEPS_SHOWN, RunOverview, RunStats, overview_of, stats_of
 from treeckpt.manager.folder import Folder
 from treeckpt.manager.policy import Retention, as_step
@@ -26,6 +28,8 @@ def open_in_run(folder: Folder, backing: Folder | None, step: int | None) -> Che
             wanted = max((found for found in (folder.latest(), backing.latest()) if found is not None), default=None)
         if wanted is not None and backing.is_committed(wanted):
             return open_in_run(backing, None, wanted)
+    if run := _trainer_run(folder):
+        return _open_in_trainer_run(run, step)
     while True:
         found = folder.find(step)
         if found is None:
@@ -52,7 +56,7 @@ def run_stats(folder: Folder, backing: Folder | None, globs: Sequence[Globs], st
     if backing is not None:
         lasting = {step: backing.at(step) for step in backing.steps() if wanted is None or step in wanted}
         refused = {step: reason for step, reason in run.refused.items() if step not in lasting}
-        run = StoredRun(run.path, dict(sorted({**run.folders, **lasting}.items())), refused)
+        run = run._replace(folders=dict(sorted({**run.folders, **lasting}.items())), refused=refused)
     return stats_of(run, globs)
 
 
@@ -64,7 +68,24 @@ def run_overview(folder: Folder, retention: Retention) -> RunOverview:
     return dataclasses.replace(overview, best=next(iter(retention.ranked(scores)), None))
 
 
+def _trainer_run(folder: Folder) -> StoredRun | None:
+    """A Trainer's run can be looked at through a manager, as long as the manager has no steps of its own there."""
+    return None if folder.is_on_nodes or folder.numbered() else trainer_run_at(folder.storage)
+
+
+def _open_in_trainer_run(run: StoredRun, step: int | None) -> Checkpoint:
+    for number in reversed(list(run.folders)):
+        if step in (None, number):
+            with contextlib.suppress(CheckpointNotFoundError):
+                return run.open(number)
+    others = listed(map(str, reversed(list(run.folders))))
+    raise CheckpointNotFoundError(f"{run.path} has no committed step {step}. It has folders for {others}.")
+
+
 def _run(folder: Folder, steps: Sequence[int] | None = None) -> StoredRun:
+    if run := _trainer_run(folder):
+        wanted = run.folders if steps is None else steps
+        return run._replace(folders={step: trainer_step_at(folder.storage, step) for step in wanted})
     if steps is None:
         steps = folder.numbered()
     if not steps:
