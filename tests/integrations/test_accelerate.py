@@ -10,7 +10,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import treeckpt
 from tests.helpers import assert_same
@@ -37,7 +37,7 @@ class Counter:
 class Run:
     """Two models with dropout, each with an optimizer, and a scheduler, a loader, a scaler and a registered object."""
 
-    def __init__(self, seed, config=SEEDABLE, generator=False, batch=4, accumulation=1, **settings):
+    def __init__(self, seed, config=SEEDABLE, generator=False, batch=4, accumulation=1, weights=None, **settings):
         GradientState._reset_state()
         torch.manual_seed(seed)
         config = DataLoaderConfiguration(**config)
@@ -48,9 +48,8 @@ class Run:
         models = [nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3)) for _ in range(2)]
         optimizers = [torch.optim.AdamW(model.parameters(), 0.01) for model in models]
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.95)
-        loader = DataLoader(
-            DATA, batch, shuffle=True, generator=torch.Generator().manual_seed(seed) if generator else None
-        )
+        order = {"sampler": WeightedRandomSampler(weights, len(DATA))} if weights else {"shuffle": True}
+        loader = DataLoader(DATA, batch, **order, generator=torch.Generator().manual_seed(seed) if generator else None)
         *prepared, self.scheduler, self.loader = accelerator.prepare(*models, *optimizers, scheduler, loader)
         self.models, self.optimizers, self.counter = prepared[:2], prepared[2:], Counter()
         accelerator.register_for_checkpointing(self.counter)
@@ -123,6 +122,7 @@ def on_two_ranks(folder):
         check_resume(folder / str(number), save_at, **settings)
     dispatched = {"config": STATEFUL | {"dispatch_batches": True}}
     check_resume(folder / "dispatched", 1, **dispatched)
+    check_resume(folder / "dispatched within an epoch", 5 / 3, **dispatched)
     run = Run(0, batch=2)
     batches, _ = run.train(12, 6, folder / "resized")
     run.accelerator.save_state(folder / "stock")
@@ -178,6 +178,8 @@ def test_the_position_in_a_folder_of_save_state_comes_back(tmp_path):
     [
         ({"config": STATEFUL, "accumulation": 2}, {}, "1 batches into a gradient accumulation"),
         ({"config": {}}, {}, "cannot be drawn again"),
+        ({"config": STATEFUL, "weights": [1.0] * 24}, {}, "cannot be drawn again"),
+        ({"config": SEEDABLE}, {}, "starts that epoch again"),
         ({"config": STATEFUL}, {"config": SEEDABLE}, "not stateful now"),
     ],
 )
@@ -185,6 +187,15 @@ def test_what_cannot_be_resumed_exactly_is_named(tmp_path, saved, restored, word
     Run(0, **saved).train(6, 3, tmp_path)
     with pytest.warns(treeckpt.CheckpointWarning, match=words):
         Run(1, **saved | restored).restore(tmp_path)
+
+
+def test_skipping_batches_as_the_warning_advises_gives_the_same_data(tmp_path):
+    batches, _ = Run(0).train(18, 8, tmp_path)
+    with pytest.warns(treeckpt.CheckpointWarning, match="set_epoch before every epoch"):
+        run = Run(1).restore(tmp_path)
+    rest = list(run.accelerator.skip_first_batches(run.loader, 2))
+    run.loader.set_epoch(2)
+    assert_same([*rest, *run.loader], batches[8:])
 
 
 def test_hooks_of_save_state_and_an_empty_accelerator_are_named():

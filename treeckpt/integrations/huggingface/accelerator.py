@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from treeckpt.errors import MismatchError, SettingError, warn
 from treeckpt.formats.trainer_folders import numbered
@@ -14,6 +14,7 @@ from treeckpt.integrations.huggingface import private
 from treeckpt.live.adapters.deepspeed import engine_parts
 from treeckpt.live.adapters.libraries import set_loader_state
 from treeckpt.live.markers import RNG, PerRank
+from treeckpt.live.nodes.objects import generators_put_back
 from treeckpt.live.wrappers import imported_class
 
 
@@ -102,9 +103,10 @@ def _state_for_other_ranks(states: dict[int, dict[str, Any]]) -> dict[str, Any]:
     return states[min(states)]
 
 
-def _sampler_of(loader: Any) -> Any:
+def sampler_of(loader: Any) -> Any:
     """The sampler of single examples, which lies within a batch sampler and within Accelerate's share of that."""
-    batches = loader.sampler if isinstance(loader.sampler, BatchSampler) else loader.batch_sampler
+    sampler = getattr(loader, "sampler", None)  # A Trainer's subclass may train on any iterable.
+    batches = sampler if isinstance(sampler, BatchSampler) else getattr(loader, "batch_sampler", None)
     while hasattr(batches, "batch_sampler"):
         batches = batches.batch_sampler
     return getattr(batches, "sampler", None)
@@ -114,7 +116,7 @@ class _PreparedLoader:
     """What decides a prepared loader's next batches: its epoch, seed and generators, and a stateful one's position."""
 
     def __init__(self, loader: Any) -> None:
-        self._loader, self._sampler = loader, _sampler_of(loader)
+        self._loader, self._sampler = loader, sampler_of(loader)
         self._has_seed = isinstance(self._sampler, imported_class("accelerate.data_loader.SeedableRandomSampler"))
         """Whether each epoch's order follows from a seed and the epoch's number."""
 
@@ -142,21 +144,38 @@ class _PreparedLoader:
             loader.set_epoch(state["epoch"])
         elif self._has_seed:
             warn("The checkpoint does not say which epoch a data loader was in. Call its set_epoch to tell it.")
-        if state.get("is_midway") and isinstance(sampler, RandomSampler) and not self._has_seed:
-            warn(
-                "A data loader was saved within an epoch whose order cannot be drawn again, so some of its samples "
-                "will repeat and others be left out. Use DataLoaderConfiguration(use_seedable_sampler=True)."
-            )
-        self._load_position(state.get("position"))
+        if state.get("is_midway"):
+            self._warn_of_lost_position(has_position="position" in state)
+        self._load_position(state.get("position"), is_midway=state.get("is_midway", False))
         for name, generator in self._generators().items():
             if name in state.get("generators", {}):
                 generator.set_state(state["generators"][name])
 
-    def _load_position(self, position: dict[str, Any] | None) -> None:
+    def _warn_of_lost_position(self, *, has_position: bool) -> None:
+        is_random = isinstance(self._sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
+        if is_random and not self._has_seed:
+            warn(
+                "A data loader was saved within an epoch whose order cannot be drawn again, so some of its samples "
+                "will repeat and others be left out. Use DataLoaderConfiguration(use_seedable_sampler=True), which "
+                "seeds shuffle=True and a RandomSampler, but no other sampler."
+            )
+        elif not has_position:
+            warn(
+                "A data loader was saved within an epoch, and starts that epoch again. Use "
+                "DataLoaderConfiguration(use_stateful_dataloader=True). If you call skip_first_batches instead, also "
+                "call the loader's set_epoch before every epoch."
+            )
+
+    def _load_position(self, position: dict[str, Any] | None, *, is_midway: bool) -> None:
         loader = self._loader
         if position is not None and loader.use_stateful_dataloader:
             is_finished = private.is_finished(position)
             set_loader_state(loader.base_dataloader, {} if is_finished else copy.deepcopy(position))
+            if is_finished and is_midway:
+                # A rank that is sent its batches keeps the position of the epoch before. Its loader has started all
+                # the same, and starting it now keeps that from drawing a seed after the generators are restored.
+                with generators_put_back():
+                    loader.base_dataloader.state_dict()
             loader.dl_state_dict = position
         elif private.is_midway(position or {}):
             warn("A data loader was saved with its position, and starts its epoch anew since it is not stateful now.")
