@@ -27,7 +27,10 @@ TRAINERS = {
 
 
 class Stopwatch(transformers.TrainerCallback):
-    """Trainer saves between `on_step_end` and `on_save`, and does nothing else there."""
+    """Trainer saves between `on_step_end` and the next `on_step_begin`, and otherwise only fetches a batch there.
+
+    A callback with an `on_save` would make `TreeTrainer` wait for its saves.
+    """
 
     def __init__(self, last_files):
         self.last_files, self.blocked, self.complete = last_files, [], []
@@ -36,7 +39,9 @@ class Stopwatch(transformers.TrainerCallback):
         control.should_save = state.global_step <= SAVES  # The save at the end of training is waited for.
         self.start = time.perf_counter()
 
-    def on_save(self, args, state, control, **_):
+    def on_step_begin(self, args, state, control, **_):
+        if not state.global_step:
+            return
         self.blocked.append(time.perf_counter() - self.start)
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         while not all((folder / name).exists() for name in self.last_files):

@@ -100,7 +100,8 @@ def test_the_methods_of_trainer_that_are_overridden_exist():
             ours, theirs = (
                 list(inspect.signature(one).parameters) for one in (method, getattr(transformers.Trainer, name))
             )
-            assert "args" in ours or ours == theirs, f"Trainer.{name} now takes {theirs} {ADVICE}"
+            fits = "args" in ours or ours == theirs or ("kwargs" in ours and set(ours) <= {*theirs, "kwargs"})
+            assert fits, f"Trainer.{name} now takes {theirs} {ADVICE}"
 
 
 def test_no_other_file_uses_a_private_name():

@@ -4,14 +4,13 @@ import json
 import shutil
 import threading
 import types
-from functools import partial
 
 import peft
 import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 from transformers.trainer_utils import get_last_checkpoint
 
 import treeckpt
@@ -20,6 +19,7 @@ from tests.helpers import assert_same
 from tests.integrations.trainers import (
     IDS,
     Causal,
+    On,
     build,
     llama,
     lora,
@@ -29,7 +29,7 @@ from tests.integrations.trainers import (
     train,
     weights,
 )
-from treeckpt.integrations.huggingface import TreeTrainer, TreeTrainerMixin, trainer_hub_files
+from treeckpt.integrations.huggingface import TreeTrainer, TreeTrainerMixin, trainer_hub_files, trainer_saves
 from treeckpt.saving import pipeline
 
 
@@ -41,17 +41,6 @@ class Plain(torch.nn.Module):
 
     def forward(self, input_ids, labels):
         return {"loss": (self.layers(input_ids).sum(-1) - labels).square().mean()}
-
-
-class On(TrainerCallback):
-    """Calls functions of the step at some events."""
-
-    def __init__(self, **functions):
-        for event, function in functions.items():
-            setattr(self, f"on_{event}", partial(self.call, function))
-
-    def call(self, function, args, state, control, **_):
-        function(state.global_step)
 
 
 @pytest.fixture(autouse=True)
@@ -142,6 +131,19 @@ def test_both_kinds_of_folder_open_as_the_same_tree(tmp_path):
     assert not treeckpt.verify(tmp_path / "tree/checkpoint-8", format="trainer").ok
 
 
+@pytest.mark.parametrize("model", [mixtral, lora])
+def test_verify_checks_all_of_a_stock_folder(tmp_path, model):
+    train(Trainer, model(0), tmp_path, max_steps=1)
+    folder = tmp_path / "checkpoint-1"
+    assert treeckpt.verify(folder).problems == ()
+    moments = torch.load(folder / "optimizer.pt")["state"][0]["exp_avg"].numpy().tobytes()
+    content = bytearray((folder / "optimizer.pt").read_bytes())
+    content[content.index(moments)] ^= 1
+    (folder / "optimizer.pt").write_bytes(content)
+    (problem,) = treeckpt.verify(folder).problems
+    assert "optimizer.pt" in problem
+
+
 @pytest.mark.parametrize("name", ["optimizer.pt", "trainer_state.json", "rng_state.pth"])
 def test_damage_beside_the_weights_is_named_and_leaves_them_readable(tmp_path, name):
     train(Trainer, Plain(0), tmp_path, max_steps=1)
@@ -158,14 +160,17 @@ def test_training_goes_on_while_a_save_is_written(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "commit", lambda *arguments: (may_commit.wait(60), commit(*arguments)))
 
     def after_step(step):
+        if step == 4:
+            (tmp_path / "tree/checkpoint-4").mkdir()
+            (tmp_path / "tree/checkpoint-4/mine.pt").touch()
         if step == 7:
             seen.update(dict.fromkeys(names_in(tmp_path / "tree/checkpoint-4")))
             may_commit.set()
 
-    callback = On(step_end=after_step, save=lambda step: (tmp_path / f"tree/checkpoint-{step}/optimizer.pt").touch())
+    callback = On(step_end=after_step)
     train(TreeTrainer, llama(0), tmp_path / "tree", extra={"callbacks": [callback]})
-    assert "optimizer.pt" in seen and not seen.keys() & {"treeckpt.json", "trainer_state.json", "model.safetensors"}
-    assert (tmp_path / "tree/checkpoint-4/optimizer.pt").exists()
+    assert "mine.pt" in seen and not seen.keys() & {"treeckpt.json", "trainer_state.json", "model.safetensors"}
+    assert (tmp_path / "tree/checkpoint-4/mine.pt").exists()
     train(Trainer, llama(0), tmp_path / "stock")
     assert_same(stored_weights(tmp_path / "tree"), stored_weights(tmp_path / "stock"))
 
@@ -176,12 +181,35 @@ def test_an_overlapped_snapshot_has_the_state_of_its_step(tmp_path):
     assert_same(weights(train(TreeTrainer, llama(1), tmp_path / "b", tmp_path / "a/checkpoint-4").model), whole)
 
 
+@pytest.mark.parametrize("cls", [Trainer, TreeTrainer])
+def test_the_statistics_of_a_run_name_the_step_and_the_layer_that_went_to_nan(tmp_path, cls):
+    model = llama(0)
+    poison = On(step_end=lambda step: step == 4 and model.model.layers[1].mlp.up_proj.weight.data[0].fill_(torch.nan))
+    trainer = train(cls, model, tmp_path, save_steps=2, logging_steps=2, extra={"callbacks": [poison]})
+    manager = treeckpt.CheckpointManager(tmp_path)
+    stats = manager.stats("model")
+    assert list(stats) == [2, 4, 6, 8] and not stats[2].nonfinite
+    assert stats[4].nonfinite == ["model.model.layers.1.mlp.up_proj.weight"]
+    assert "4 steps" in str(treeckpt.show(tmp_path))
+    if cls is TreeTrainer:
+        assert manager.open(2).metadata["metrics"]["loss"] == trainer.state.log_history[0]["loss"]
+
+
+def test_a_callback_finds_a_whole_folder_in_on_save(tmp_path, caplog):
+    run, copies = tmp_path / "run", tmp_path / "copies"
+    callback = On(save=lambda step: shutil.copytree(run / f"checkpoint-{step}", copies / f"checkpoint-{step}"))
+    whole = weights(train(TreeTrainer, llama(0), run, extra={"callbacks": [callback]}).model)
+    assert "because On may read the checkpoint" in caplog.text
+    assert_same(stored_weights(copies), stored_weights(run))
+    assert_same(weights(train(TreeTrainer, llama(1), tmp_path / "again", copies / "checkpoint-4").model), whole)
+
+
 def test_a_trackers_callback_that_uploads_gets_a_whole_folder(tmp_path):
     seen = []
-    callback = On(save=lambda step: seen.append((tmp_path / f"checkpoint-{step}/model.safetensors").exists()))
+    callback = On(step_begin=lambda step: step == 4 and seen.extend(names_in(tmp_path / "checkpoint-4")))
     callback._log_artifacts = True
     train(TreeTrainer, Plain(0), tmp_path, extra={"callbacks": [callback]})
-    assert seen == [True, True]
+    assert "model.safetensors" in seen
 
 
 @pytest.mark.parametrize("limit", [1, 2])
@@ -308,25 +336,6 @@ def test_a_failed_export_is_a_warning(tmp_path, monkeypatch):
     assert treeckpt.verify(tmp_path / "checkpoint-8").ok
 
 
-def test_a_save_for_a_signal_is_whole_when_it_returns(tmp_path):
-    seen = []
-
-    def ask(step):
-        if step == 3:
-            (jit,) = (one for one in trainer.callback_handler.callbacks if hasattr(one, "jit_manager"))
-            jit.jit_manager.is_checkpoint_requested = True
-
-    callback = On(
-        optimizer_step=ask, step_end=lambda step: step == 4 and seen.extend(names_in(tmp_path / "checkpoint-4"))
-    )
-    trainer = build(
-        TreeTrainer, llama(0), tmp_path, save_steps=100, enable_jit_checkpoint=True, extra={"callbacks": [callback]}
-    )
-    assert trainer.train().global_step == 4 and {"treeckpt.json", "model.safetensors"} <= set(seen)
-    resumed = train(TreeTrainer, llama(1), tmp_path, True)
-    assert_same(weights(resumed.model), weights(train(Trainer, llama(0), tmp_path / "stock").model))
-
-
 def test_each_push_has_the_weights_of_its_step(tmp_path, monkeypatch):
     pushes = []
 
@@ -356,6 +365,33 @@ def test_what_it_cannot_do_is_refused_when_it_is_built(tmp_path, monkeypatch, se
     monkeypatch.setattr(Trainer, "init_hf_repo", lambda *_: pytest.fail("It must not reach the Hub."))
     with pytest.raises(treeckpt.CheckpointError, match=words):
         build(TreeTrainer, Plain(0), tmp_path, **settings)
+
+
+@pytest.mark.parametrize(
+    ("question", "words"), [("is_torch_xla_available", "XLA"), ("is_sagemaker_mp_enabled", "SageMaker")]
+)
+def test_a_platform_that_it_lacks_is_refused_when_it_is_built(tmp_path, monkeypatch, question, words):
+    """Neither package is installed, so only the answer that transformers would give is put in."""
+    monkeypatch.setattr(trainer_saves, question, lambda: True)
+    with pytest.raises(treeckpt.CheckpointError, match=f"TreeTrainer does not support {words}"):
+        build(TreeTrainer, Plain(0), tmp_path)
+
+
+def test_a_url_is_refused_before_trainer_makes_a_folder_of_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(treeckpt.CheckpointError, match="a URL as output_dir"):
+        build(TreeTrainer, Plain(0), f"file://{tmp_path}/run")
+    assert names_in(tmp_path) == []
+
+
+def test_a_model_that_cannot_be_exported_is_refused_before_the_first_step_with_the_way_out(tmp_path):
+    model = llama(0)
+    model.config.quantization_config = {"quant_method": "own"}
+    trainer = build(TreeTrainer, model, tmp_path)
+    with pytest.raises(treeckpt.UnsupportedLeafError, match="pass hub_weights=False"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    assert train(TreeTrainer, model, tmp_path, extra={"hub_weights": False}).state.global_step == 8
 
 
 @pytest.mark.parametrize(("event", "steps"), [("init_end", 0), ("optimizer_step", 1)])

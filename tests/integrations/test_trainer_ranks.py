@@ -1,4 +1,4 @@
-"""`TreeTrainer` on real ranks: DDP, both ways to FSDP2, another world size, and kills."""
+"""`TreeTrainer` on real ranks: DDP, FSDP1, both ways to FSDP2, another world size, and kills."""
 
 import os
 import signal
@@ -16,12 +16,14 @@ import treeckpt
 from tests.helpers import assert_same
 from tests.integrations.trainers import (
     Causal,
+    On,
     as_under_torchrun,
     build,
     llama,
     lora,
     mixtral,
     names_in,
+    send_sigterm,
     stored_weights,
     train,
     weights,
@@ -43,6 +45,17 @@ def under_ddp(folder):
         assert_same(weights(resumed.model), whole)
     with pytest.raises(treeckpt.CheckpointError, match="solo or group"):
         build(TreeTrainer, llama(0), folder, extra={"checkpoint_options": treeckpt.Options(solo=True)})
+
+
+def with_a_signal_and_an_unseeded_sampler(folder):
+    """Only one rank gets the signal, in the middle of a step. Accelerate gives this sampler a generator of its own."""
+    settings = HALF | {"max_steps": 14, "save_steps": 6, "accelerator_config": {"use_seedable_sampler": False}}
+    whole = weights(train(Trainer, llama(0), folder / "stock", **settings, save_strategy="no").model)
+    callback = On(step_begin=lambda step: step == 7 and dist.get_rank() == 1 and send_sigterm())
+    train(TreeTrainer, llama(0), folder, **settings, enable_jit_checkpoint=True, extra={"callbacks": [callback]})
+    for step in (6, 8):
+        resumed = train(TreeTrainer, llama(1), folder / "again", folder / f"checkpoint-{step}", **settings)
+        assert_same(weights(resumed.model), whole)
 
 
 def sharded_by_transformers(folder):
@@ -99,6 +112,7 @@ def sharded_by_accelerate(folder):
 def on_two_ranks(folder):
     as_under_torchrun()
     under_ddp(folder / "ddp")
+    with_a_signal_and_an_unseeded_sampler(folder / "signal")
     whole = sharded_by_transformers(folder / "fsdp")
     sharded_by_accelerate(folder / "accelerate")
     return whole
@@ -111,6 +125,30 @@ def test_ranks_resume_under_every_wrapper_and_on_another_world_size(tmp_path):
         alone = train(TreeTrainer, llama(1, dropout=0), tmp_path / "alone", tmp_path / "fsdp/tree/checkpoint-4")
     torch.testing.assert_close(weights(alone.model), whole, atol=1e-4, rtol=0)
     assert_same(weights(Causal.from_pretrained(tmp_path / "fsdp/tree/checkpoint-8")), whole)
+    unseeded = {"max_steps": 9, "accelerator_config": {"use_seedable_sampler": False}}
+    with pytest.warns(treeckpt.CheckpointWarning) as caught:
+        train(TreeTrainer, llama(1), tmp_path / "alone", tmp_path / "signal/checkpoint-8", **unseeded)
+    assert "the number of ranks has changed" in str([*map(str, caught)])
+
+
+def under_fsdp1(folder):
+    def run(cls, seed, name, resume=None, **settings):
+        AcceleratorState._reset_state()
+        trainer = with_accelerates_fsdp(build(cls, llama(seed), folder / name, **HALF, **settings), fsdp_version=1)
+        trainer.train(resume)
+        return trainer.model
+
+    as_under_torchrun()
+    stock = run(Trainer, 0, "stock", save_strategy="no")
+    run(TreeTrainer, 0, "a")
+    run(TreeTrainer, 1, "b", folder / "a/checkpoint-4")
+    return weights(stock)
+
+
+def test_fsdp1_saves_and_resumes(tmp_path):
+    whole, _ = launch(2, under_fsdp1, tmp_path)
+    for name in "ab":
+        assert_same(weights(Causal.from_pretrained(tmp_path / name / "checkpoint-8")), whole)
 
 
 MOMENTS = {

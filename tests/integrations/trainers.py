@@ -1,12 +1,15 @@
 """Tiny models and runs for the tests of `TreeTrainer`."""
 
 import os
+import signal
+import threading
+from functools import partial
 
 import peft
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import DistributedType
+from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
@@ -46,6 +49,26 @@ def lora(seed):
     return model
 
 
+class On(transformers.TrainerCallback):
+    """Calls functions of the step at some events."""
+
+    def __init__(self, **functions):
+        for event, function in functions.items():
+            setattr(self, f"on_{event}", partial(self.call, function))
+
+    def call(self, function, args, state, control, **_):
+        function(state.global_step)
+
+
+def send_sigterm():
+    """Return once Trainer's handler has asked for a checkpoint. It does so from a timer."""
+    signal.getsignal(signal.SIGTERM).__self__.kill_wait = 0
+    signal.raise_signal(signal.SIGTERM)
+    for thread in threading.enumerate():
+        if isinstance(thread, threading.Timer) and thread.interval == 0:
+            thread.join()
+
+
 def arguments(folder, **settings):
     usual = {"max_steps": 8, "save_steps": 4, "per_device_train_batch_size": 4, "learning_rate": 0.01}
     quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False}
@@ -82,11 +105,15 @@ def as_under_torchrun():
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
 
 
-def with_accelerates_fsdp(trainer, **settings):
+def with_accelerates_fsdp(trainer, fsdp_version=2, **settings):
     """Accelerate turns its FSDP on only where it finds accelerators. This does so on the CPU."""
     from accelerate.utils import FullyShardedDataParallelPlugin
 
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap", **settings)
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=fsdp_version, auto_wrap_policy="transformer_based_wrap", **settings
+    )
     AcceleratorState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
+    for state in (AcceleratorState, PartialState):  # FSDP1 takes cpu:0 for another device than that of the weights.
+        state._shared_state["device"] = torch.device("cpu")
     trainer.is_fsdp_enabled = True
     return trainer

@@ -13,7 +13,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import conversion_mapping, core_model_loading, dynamic_module_utils, modeling_utils
+from transformers import (
+    conversion_mapping,
+    core_model_loading,
+    dynamic_module_utils,
+    modeling_utils,
+    trainer_jit_checkpoint,
+)
 
 from treeckpt.live.wrappers import imported_class
 
@@ -233,6 +239,19 @@ def uploads_checkpoints(callback: Any) -> bool:
     return log_model in (True, "checkpoint", "all") or any(getattr(callback, name, False) for name in settings)
 
 
+def pop_signal_callback(trainer: Any) -> Any:
+    """Remove and return the callback of `enable_jit_checkpoint`, if there is one. Its signal handler stays."""
+    return trainer.pop_callback(trainer_jit_checkpoint.JITCheckpointCallback)
+
+
+def take_signal(callback: Any) -> bool:
+    """Whether that handler has asked for a checkpoint since the last call."""
+    if not callback.jit_manager.is_checkpoint_requested:
+        return False
+    callback.jit_manager.is_checkpoint_requested = False
+    return True
+
+
 def output_folder(trainer: Any, trial: Any) -> str:
     """The folder of the run, which is another for each trial of a hyperparameter search."""
     return str(trainer._get_output_dir(trial=trial))
@@ -260,6 +279,7 @@ class TrainerHooks(_TrainerBase):  # type: ignore[misc]
 
     _tree_saves: Any
     _tree_restores: Any
+    _tree_signal: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -287,11 +307,49 @@ class TrainerHooks(_TrainerBase):  # type: ignore[misc]
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
         else:
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        self._tree_saves.begin(self._trial, resume_from_checkpoint)
+        self._tree_saves.begin(self._trial, resume_from_checkpoint, prepared[1])
         return prepared
+
+    def _run_epoch(
+        self,
+        *,
+        epoch: int,
+        train_dataloader: Any,
+        steps_in_epoch: int,
+        num_update_steps_per_epoch: int,
+        resume_from_checkpoint: str | None,
+        epochs_trained: int,
+        steps_trained_in_current_epoch: int,
+        **kwargs: Any,
+    ) -> None:
+        folder = resume_from_checkpoint if epoch == epochs_trained else None
+        sampler, skipped = self._tree_saves.sampler, steps_trained_in_current_epoch
+        if folder is not None:
+            if self.state.global_step >= self.state.max_steps:  # Trainer would take one more step.
+                self.control.should_training_stop = True
+                return
+            position = epoch + skipped / steps_in_epoch
+            self._tree_restores.check_position(folder, train_dataloader, position, num_update_steps_per_epoch)
+            self._tree_restores.restore_sampler(folder, sampler, is_midway=skipped > 0)
+            if not skipped:  # Trainer would do so only after the sampler has noted the generators.
+                self._load_rng_state(folder)
+                folder = None
+        if sampler is not None:
+            sampler.begin_epoch()
+        super()._run_epoch(
+            epoch=epoch,
+            train_dataloader=train_dataloader,
+            steps_in_epoch=steps_in_epoch,
+            num_update_steps_per_epoch=num_update_steps_per_epoch,
+            resume_from_checkpoint=folder,
+            epochs_trained=epochs_trained,
+            steps_trained_in_current_epoch=skipped,
+            **kwargs,
+        )
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._tree_saves.after_step()
+        self._tree_signal.after_step()
         super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:

@@ -11,6 +11,7 @@ from treeckpt.errors import SettingError
 from treeckpt.integrations.huggingface.private import TrainerHooks
 from treeckpt.integrations.huggingface.trainer_restores import TrainerRestores
 from treeckpt.integrations.huggingface.trainer_saves import TrainerSaves
+from treeckpt.integrations.huggingface.trainer_signal import StopSignal
 from treeckpt.options import Options
 
 
@@ -39,6 +40,7 @@ class TreeTrainerMixin(TrainerHooks):
         self._tree_saves = TrainerSaves(self, hub_weights, options)
         self._tree_restores = TrainerRestores(self, options)
         super().__init__(*args, **kwargs)
+        self._tree_signal = StopSignal(self)
 
     def train(
         self, resume_from_checkpoint: str | os.PathLike[str] | bool | None = None, *args: Any, **kwargs: Any
@@ -49,6 +51,7 @@ class TreeTrainerMixin(TrainerHooks):
             return super().train(folder, *args, **kwargs)
         finally:
             self._tree_saves.close()
+            self._tree_signal.close()
 
 
 class TreeTrainer(TreeTrainerMixin, Trainer):

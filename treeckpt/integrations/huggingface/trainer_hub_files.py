@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treeckpt.api.export import export
+from treeckpt.errors import UnsupportedLeafError
 from treeckpt.integrations.huggingface.exporting import HubExport, files_written
 from treeckpt.integrations.huggingface.trainer_tree import is_hub_model
 from treeckpt.options import Options
@@ -19,7 +20,11 @@ class HubFiles:
         model = trainer.model
         # DeepSpeed's checkpoints hold the float32 master weights, and the Hub's files hold those that it computes with.
         dtype = next(model.parameters()).dtype if trainer.is_deepspeed_enabled else None
-        self._export = HubExport(model, dtype=dtype) if is_hub_model(model) else None
+        try:
+            self._export = HubExport(model, dtype=dtype) if is_hub_model(model) else None
+        except UnsupportedLeafError as error:
+            advice = "To train it with checkpoints that lack the files for from_pretrained, pass hub_weights=False."
+            raise UnsupportedLeafError(f"{error} {advice}") from error
         processor = trainer.processing_class
         if processor is None:
             processor = getattr(trainer.data_collator, "tokenizer", None)

@@ -14,12 +14,23 @@ from torch import nn
 
 from treeckpt.api.open import open
 from treeckpt.api.restore import restore
-from treeckpt.errors import MismatchError, warn
+from treeckpt.errors import MismatchError, listed, warn
 from treeckpt.integrations.huggingface import run_folder
 from treeckpt.integrations.huggingface.loading import load
-from treeckpt.integrations.huggingface.trainer_tree import adapter_names, is_hub_model, optimizer_parts, saved_part
+from treeckpt.integrations.huggingface.trainer_data import (
+    UnseededSampler,
+    warn_of_missed_evaluation,
+    warn_of_other_position,
+)
+from treeckpt.integrations.huggingface.trainer_tree import (
+    adapter_names,
+    is_hub_model,
+    left_out_by_peft,
+    optimizer_parts,
+    saved_part,
+)
 from treeckpt.live.adapters.deepspeed import engine_parts
-from treeckpt.live.markers import RNG
+from treeckpt.live.markers import RNG, PerRank
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import open_exchange
 from treeckpt.saving import background
@@ -55,7 +66,8 @@ class TrainerRestores:
         # PEFT's own files leave the adapter's name out, and FSDP's keep it. DeepSpeed's folder has a file `latest`.
         names_an_adapter = any(adapter in name.split(".") for name in names for adapter in adapters)
         has_live_names = checkpoint.format == "treeckpt" or names_an_adapter or Path(folder, "latest").is_file()
-        if has_live_names or not is_hub_model(model):
+        was_compiled = any(name.startswith("_orig_mod.") for name in names)
+        if has_live_names or was_compiled or not is_hub_model(model):
             self._restore_model(saved_part(model, names), checkpoint)
         elif not adapters:
             load(model, checkpoint["model"], options=self._options)
@@ -63,18 +75,12 @@ class TrainerRestores:
             for name in adapters:
                 key = f"adapter_{name}" if f"adapter_{name}" in checkpoint._stored else "model"
                 load(model, checkpoint[key], adapter_name=name, options=self._options)
+            if lost := left_out_by_peft(model):
+                warn(f"A stock Trainer saves only PEFT's files, so {folder} lacks the training of {listed(lost)}.")
 
     def restore_optimizer(self, folder: str) -> None:
         """The model is in the template only to give the optimizer's parameters their names."""
         trainer, checkpoint = self._trainer, self._open(folder)
-        before = checkpoint.metadata.get("global_batch_size")
-        now = trainer.get_total_train_batch_size(trainer.args)
-        if before not in (None, now) and not trainer.args.ignore_data_skip:
-            warn(
-                f"{folder} was saved with a global batch of {before}, which is now {now}. Trainer skips data by the "
-                "number of steps, so some samples will repeat or be left out. To keep the global batch, change "
-                "per_device_train_batch_size or gradient_accumulation_steps."
-            )
         if "optimizer" not in checkpoint._stored:
             warn(f"{folder} holds no optimizer, as with save_only_model, so it and the schedule start anew.")
             return
@@ -87,6 +93,35 @@ class TrainerRestores:
         checkpoint = self._open(folder)
         if "rng" in checkpoint._stored:
             self._restore({"rng": RNG()}, checkpoint)
+
+    def check_position(self, folder: str, loader: Any, epoch: float, steps_per_epoch: int) -> None:
+        """Warn if Trainer does not go on where the checkpoint left off. `epoch` is where it does."""
+        checkpoint = self._open(folder)
+        if not self._trainer.args.ignore_data_skip:
+            warn_of_other_position(self._trainer, checkpoint, loader, epoch, steps_per_epoch)
+        warn_of_missed_evaluation(self._trainer, checkpoint)
+
+    def restore_sampler(self, folder: str, sampler: UnseededSampler | None, *, is_midway: bool) -> None:
+        """Within an epoch, this sets the global generators back to its start. Trainer restores them after the skip."""
+        if sampler is None:
+            return
+        args, checkpoint = self._trainer.args, self._open(folder)
+        cause = None
+        if "sampler" not in checkpoint._stored:
+            cause = "the checkpoint does not hold the sampler's state"
+        elif checkpoint.world_size != args.world_size:
+            cause = "the number of ranks has changed"
+        else:
+            self._restore({"sampler": PerRank(sampler)}, checkpoint)
+            if is_midway:
+                sampler.rewind()
+        if cause is None and args.dataloader_persistent_workers:
+            cause = "persistent workers draw a seed that an uninterrupted run drew earlier"
+        if cause is not None and (is_midway or sampler.is_random_between_epochs()):
+            warn(
+                f"The sampler has no seed, and {cause}. So the data comes in another order than in the run that saved "
+                f"{folder}, and some samples may repeat or be left out."
+            )
 
     def _open(self, folder: str) -> Checkpoint:
         """If one rank cannot open it, all raise."""

@@ -25,13 +25,22 @@ from treeckpt.api.save import save_async
 from treeckpt.errors import SettingError, listed, warn
 from treeckpt.formats.trainer_folders import LOG_HISTORY
 from treeckpt.integrations.huggingface import private, run_folder
+from treeckpt.integrations.huggingface.trainer_data import UnseededSampler
 from treeckpt.integrations.huggingface.trainer_hub_files import HubFiles
-from treeckpt.integrations.huggingface.trainer_tree import optimizer_parts, saved_from_base, saved_part, state_parts
-from treeckpt.live.markers import RNG
+from treeckpt.integrations.huggingface.trainer_tree import (
+    adapter_names,
+    logged_metrics,
+    optimizer_parts,
+    saved_from_base,
+    saved_part,
+    state_parts,
+    trained_now,
+)
+from treeckpt.live.markers import RNG, PerRank
 from treeckpt.options import Options
 from treeckpt.ranks.exchange import open_exchange, rank_in, same_everywhere
 from treeckpt.saving import background
-from treeckpt.saving.pipeline import request_for
+from treeckpt.saving.pipeline import logger, request_for
 from treeckpt.storage import accessing
 
 
@@ -75,8 +84,10 @@ class TrainerSaves:
         self._solo = dataclasses.replace(options, solo=True, group=None, progress=False)
         self._hub_files: HubFiles | None = None
         self._in_flight: _SaveInFlight | None = None
-        self._from_base: list[str] = []
+        self._from_base: set[str] = set()
+        """The parameters of a PEFT model's base that are saved. One that was trained stays here when it is frozen."""
         self._has_stepped = False
+        self.sampler: UnseededSampler | None = None
 
     def check_settings(self) -> None:
         """Refuse, as the Trainer is built, what would otherwise fail at its first save."""
@@ -102,10 +113,11 @@ class TrainerSaves:
                 "else is written there. Write that in a callback's on_save."
             )
 
-    def begin(self, trial: Any, resumed: str | None) -> None:
+    def begin(self, trial: Any, resumed: str | None, loader: Any) -> None:
         """Before the first step, find out whether a save would fail, and tidy up after a run that was killed."""
         trainer = self._trainer
-        self._has_stepped = False
+        self.wait()  # With auto_find_batch_size, training begins again after an error.
+        self._has_stepped, self.sampler = False, UnseededSampler.of(loader)
         if not self._will_save():
             return
         run = private.output_folder(trainer, trial)
@@ -115,7 +127,12 @@ class TrainerSaves:
             if self._is_rank_0():
                 self._hub_files = HubFiles(trainer) if self._hub_weights else None
                 run_folder.remove_unfinished(run, self._solo)
-            self._from_base = exchange.agree(None, lambda _: saved_from_base(trainer.model))
+            self._from_base.update(exchange.agree(None, lambda _: self._frozen_but_saved(resumed)))
+        if self._is_rank_0() and (readers := self._reading_callbacks()):
+            logger.warning(
+                "Training waits for the whole of each save, because %s may read the checkpoint in on_save.",
+                listed(readers),
+            )
         if resumed is not None and self._hub_files is not None:
             self._finish_killed_export(Path(resumed), Path(run))
 
@@ -146,13 +163,13 @@ class TrainerSaves:
 
         tree = self._tree()
         metadata = {"step": state.global_step, "global_batch_size": trainer.get_total_train_batch_size(args)}
+        metadata["metrics"] = logged_metrics(state)
         future = save_async(tree, folder, overwrite=True, metadata=metadata, options=self._options)
         self._in_flight = _SaveInFlight(folder, future, tree.get("trainer_state", {}))
         if self._is_rank_0():
             self._start(partial(self._after_commit, self._in_flight, tree[LOG_HISTORY], outdated))
-        # After a signal, Trainer takes the return of this for the end of the save.
         is_last = trainer.control.should_training_stop or not trainer.is_in_train
-        if is_last or any(map(private.uploads_checkpoints, trainer.callback_handler.callbacks)):
+        if is_last or self._reading_callbacks():
             self.wait()
 
     def wait(self) -> None:
@@ -193,12 +210,32 @@ class TrainerSaves:
     def _will_save(self) -> bool:
         return bool(self._trainer.args.save_strategy != "no" or self._trainer.args.enable_jit_checkpoint)
 
+    def _reading_callbacks(self) -> list[str]:
+        """The callbacks that must find a whole folder in `on_save`. Only of transformers' own is it known which do."""
+        return [
+            type(callback).__name__
+            for callback in self._trainer.callback_handler.callbacks
+            if private.uploads_checkpoints(callback) or not callback.on_save.__module__.startswith("transformers.")
+        ]
+
+    def _frozen_but_saved(self, resumed: str | None) -> list[str]:
+        """What PEFT would save of the base, and what the run has trained of it before it was resumed."""
+        model = self._trainer.model
+        names = saved_from_base(model)
+        if adapter_names(model) and resumed is not None and run_folder.is_native(Path(resumed)):
+            names += open(resumed, options=self._solo)._stored["model"]
+        return names
+
     def _tree(self) -> dict[str, Any]:
         """Only rank 0 has the Trainer's state in its tree, as the others' logs have other timings."""
         trainer = self._trainer
+        if adapter_names(trainer.model):
+            self._from_base |= trained_now(trainer.model)
         tree = {"model": saved_part(trainer.model, self._from_base)}
         if not trainer.args.save_only_model:
             tree |= optimizer_parts(trainer) | {"rng": RNG()}
+            if self.sampler is not None:
+                tree["sampler"] = PerRank(self.sampler)
         return tree | state_parts(trainer) if self._is_rank_0() else tree
 
     def _start(self, work: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Collection
 from typing import Any
@@ -40,6 +41,11 @@ def saved_part(model: nn.Module, from_base: Collection[str] = ()) -> Any:
     return TrainablePart(model, names.union(from_base))
 
 
+def trained_now(model: nn.Module) -> set[str]:
+    with unwrapped(model) as bare:
+        return {name for name, one in bare.named_parameters(remove_duplicate=False) if one.requires_grad}
+
+
 def saved_from_base(model: nn.Module) -> list[str]:
     """The frozen parameters that PEFT saves with its adapters, such as embeddings that were resized.
 
@@ -58,11 +64,27 @@ def saved_from_base(model: nn.Module) -> list[str]:
     return [name for name in copy.live_names.values() if name in state and id(state[name]) in saved]
 
 
+def left_out_by_peft(model: nn.Module) -> list[str]:
+    """The trained parameters that PEFT's own files lack. Of a prompt encoder, those have only the output."""
+    adapters, trained = set(adapter_names(model)), sorted(trained_now(model))
+    in_base = [name for name in trained if adapters.isdisjoint(name.split("."))]
+    saved = saved_from_base(model) if in_base else []
+    in_encoder = [name for name in trained if name.startswith("prompt_encoder.") and name.split(".")[2] != "embedding"]
+    return [name for name in in_base if name not in saved] + in_encoder
+
+
 def optimizer_parts(trainer: Any) -> dict[str, Any]:
     parts = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
     if engine := engine_parts(trainer.model_wrapped):
         parts |= {"optimizer": engine["optimizer"], "counters": engine["counters"]}
     return {name: part for name, part in parts.items() if part is not None}
+
+
+def logged_metrics(state: TrainerState) -> dict[str, float]:
+    """The losses and the gradient's norm, as far as they were logged at this step. The view of a run plots them."""
+    logs = itertools.takewhile(lambda log: log.get("step") == state.global_step, reversed(state.log_history))
+    wanted = "loss", "eval_loss", "grad_norm"
+    return {name: float(log[name]) for log in logs for name in wanted if isinstance(log.get(name), float)}
 
 
 def state_parts(trainer: Any) -> dict[str, Any]:
