@@ -21,7 +21,7 @@ from treeckpt.layout.box import Box
 from treeckpt.ranks.exchange import CommonMessage, Exchange
 from treeckpt.saving import pipeline
 from treeckpt.saving.description import Checksums
-from treeckpt.store.writer import Written, pack_chunk_bytes
+from treeckpt.store.writer import WriteReport, pack_chunk_bytes
 from treeckpt.tree.leaf import LazyArray
 from treeckpt.workers import uncollected
 
@@ -107,7 +107,7 @@ def simulate(ranks, layers=80):
             run = pipeline.SaveRun(world, options)
             run.request = pipeline.request_for(tree, folder, options)
             plan, _ = run.assign(*run.compare(lambda: None))
-        data = run.manifest(plan, [Written("0" * 32, 0)] * ranks).dump()
+        data = run.manifest(plan, [WriteReport("0" * 32, 0)] * ranks).dump()
         result |= {
             f"{name} seconds": time.perf_counter() - start - world.excluded,
             f"{name} bytes": world.received,

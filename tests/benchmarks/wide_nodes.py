@@ -20,7 +20,7 @@ from treeckpt.peers.survey import NodeInventory, ranks_by_first, summary_at
 from treeckpt.saving import pipeline
 from treeckpt.saving.copies import NodeParticipant, NodesBeforeSave, WrittenShare, manifest_source
 from treeckpt.store.manifest import MANIFEST, Manifest, Origin
-from treeckpt.store.writer import Written
+from treeckpt.store.writer import WriteReport
 from treeckpt.workers import uncollected
 
 
@@ -60,7 +60,9 @@ def simulate(ranks, per_node=8, layers=80):
             for box, writer in zip(layout.boxes, layout.writers, strict=True):
                 sizes[writer] += 4 * box.size * count
         world.reports = [
-            WrittenShare(Written(f"{rank:032x}", size), size, f"{rank:032x}", rank - rank % per_node, per_node, folder)
+            WrittenShare(
+                WriteReport(f"{rank:032x}", size), size, f"{rank:032x}", rank - rank % per_node, per_node, folder
+            )
             for rank, size in enumerate(sizes)
         ]
         first = NodeParticipant(world, storage, attempt, None, NodesBeforeSave(Origin("run", 1, None), [], []))

@@ -12,7 +12,7 @@ from tests.launch import launch
 from tests.long_runs.scenes import outcome
 from treeckpt import CheckpointManager
 from treeckpt.storage.local import LocalStorage
-from treeckpt.store.reader import BlockReader
+from treeckpt.store.blocks import BlockReader
 
 
 def shard_at(step):

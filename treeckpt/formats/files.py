@@ -25,7 +25,7 @@ from treeckpt.formats.findings import Findings
 from treeckpt.options import MiB
 from treeckpt.storage import AccessDeniedError, FileStatus, MissingFileError, Storage, StorageError
 from treeckpt.storage.remote import RemoteStorage, has_suffix, scatter
-from treeckpt.store.reader import ChunkCache
+from treeckpt.store.cache import ChunkCache
 from treeckpt.tree.bits import digest
 from treeckpt.tree.notes import Notes
 from treeckpt.workers import Task, run_tasks

@@ -21,8 +21,8 @@ from treeckpt.formats.zarr_stores import Value, ZarrStore, bytes_of, part_of, si
 from treeckpt.layout.box import Box, Shape
 from treeckpt.layout.chunks import fit
 from treeckpt.options import MiB
+from treeckpt.store.cache import ChunkCache
 from treeckpt.store.decoding import ChunkCodec
-from treeckpt.store.reader import ChunkCache
 from treeckpt.tree.bits import ITEMSIZE, Bits, carrier, numpy_dtype
 from treeckpt.tree.leaf import BLOCK_BYTES, LazyArray
 

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 from treeckpt.errors import CheckpointError, CorruptCheckpointError, listed, shown
 from treeckpt.ranks.exchange import Exchange
 from treeckpt.storage import Storage, StorageError
+from treeckpt.store.cache import ChunkCache
 from treeckpt.store.commit import attempts_in
 from treeckpt.store.manifest import MANIFEST, MAX_BYTES, Manifest, Origin, index_key
 from treeckpt.store.parts import numbers_in, read_file_list
-from treeckpt.store.reader import ChunkCache
 from treeckpt.tree.bits import digest
 
 _summaries = ChunkCache(256)

@@ -46,7 +46,7 @@ from treeckpt.store.commit import remove_attempt, remove_attempts
 from treeckpt.store.manifest import MANIFEST, MAX_BYTES, LocalCopies, Manifest, Origin
 from treeckpt.store.parts import marker_key, numbers_in, staged_manifest_key
 from treeckpt.store.shares import copy_share, write_file_list
-from treeckpt.store.writer import Share, Written
+from treeckpt.store.writer import Share, WriteReport
 from treeckpt.tree.bits import digest
 from treeckpt.workers import polls
 
@@ -109,7 +109,7 @@ class WrittenShare(NamedTuple):
         place: The machine and the folder.
     """
 
-    written: Written
+    written: WriteReport
     size: int
     file_list: str
     first_seen: int
@@ -144,7 +144,7 @@ class NodeParticipant(Participant):
         self.warnings: list[str] = []
 
     def write_with_copies(
-        self, base: Storage | None, is_awaited: Callable[[], bool], manifest_of: Callable[[list[Written]], Manifest]
+        self, base: Storage | None, is_awaited: Callable[[], bool], manifest_of: Callable[[list[WriteReport]], Manifest]
     ) -> None:
         """Do all that comes before the commit. `manifest_of` runs on rank 0."""
         exchange, storage = self._exchange, self._storage
@@ -166,7 +166,7 @@ class NodeParticipant(Participant):
                 f"survives the loss of {len(orders.nodes) - 1} of them."
             )
 
-    def plan(self, manifest_of: Callable[[list[Written]], Manifest], ranks: list[WrittenShare]) -> CopyOrders:
+    def plan(self, manifest_of: Callable[[list[WriteReport]], Manifest], ranks: list[WrittenShare]) -> CopyOrders:
         """On rank 0: place the copies, and stage the manifest that records them."""
         placed = _place(ranks, self._storage)
         file_lists = [rank.file_list for rank in ranks]

@@ -14,7 +14,7 @@ from treeckpt.ranks.exchange import Exchange, Message
 from treeckpt.storage import Storage, StorageError
 from treeckpt.store.commit import commit_unknown, is_committed
 from treeckpt.store.manifest import index_key, pack_folder
-from treeckpt.store.writer import Share, Written, write_share
+from treeckpt.store.writer import Share, WriteReport, write_share
 from treeckpt.store.zarr import ZarrArray
 
 
@@ -27,7 +27,7 @@ class Participant:
         self.acts_for_folder = exchange.rank == 0
         """Whether it is this rank that removes the folder's older files."""
 
-    def write(self, base: Storage | None, is_awaited: Callable[[], bool]) -> Written:
+    def write(self, base: Storage | None, is_awaited: Callable[[], bool]) -> WriteReport:
         try:
             return write_share(self._storage, self._attempt, self._share, self._exchange.check, base, is_awaited)
         except StorageError:

@@ -56,7 +56,7 @@ from treeckpt.store.commit import (
 )
 from treeckpt.store.leftovers import remove_leftovers
 from treeckpt.store.manifest import Manifest, Origin, encode_tree
-from treeckpt.store.writer import Written
+from treeckpt.store.writer import WriteReport
 from treeckpt.tree.bits import digest
 from treeckpt.tree.checkpoint import Checkpoint
 from treeckpt.tree.paths import Entry, build, by_path, entries, is_empty
@@ -339,14 +339,14 @@ class SaveRun:
             Cleanup().run(reclaim, f"Deleting what earlier saves left in {shown(folder.path)}", self._options)
         return attempt
 
-    def manifest(self, plan: SavePlan, ranks: list[Written]) -> Manifest:
+    def manifest(self, plan: SavePlan, ranks: list[WriteReport]) -> Manifest:
         assert self.attempt is not None
         assert self._contents is not None
         self._nbytes = sum(rank.nbytes for rank in ranks)
         indexes = [rank.index for rank in ranks]
         return self._contents.manifest(plan, self.attempt.name, self._options, self.request.metadata, indexes)
 
-    def _commit(self, plan: SavePlan, ranks: list[Written]) -> CheckpointError | None:
+    def _commit(self, plan: SavePlan, ranks: list[WriteReport]) -> CheckpointError | None:
         assert self.attempt is not None
         data = prepare_commit(self.request.storage, self.attempt, self.manifest(plan, ranks), self.exchange.check)
         return self._seal_and_commit(data)

@@ -56,7 +56,7 @@ _Block = tuple[tuple[int, int], LazyArray, Box, int]
 """The numbers of an array and of its block, the array, the block's box, and its size in bytes."""
 
 
-class Written(NamedTuple):
+class WriteReport(NamedTuple):
     index: str  # type: ignore[assignment]
     """The digest of the rank's index."""
     nbytes: int
@@ -70,7 +70,7 @@ def write_share(
     check: Callable[[], None],
     base: Storage | None,
     is_awaited: Callable[[], bool],
-) -> Written:
+) -> WriteReport:
     """Write a share durably. Files that `base` has already are hard-linked, where that is possible."""
     key = index_key(attempt, share.rank)
     storage.write(key, b"{}")  # Writes make a deleted folder anew, and only this file's absence shows the loss.
@@ -83,7 +83,7 @@ def write_share(
     if not storage.exists(key):
         raise StorageError(f"{storage.name(attempt)} was deleted during the save, which is dropped.")
     storage.write(key, index)
-    return Written(digest(index), sum(writer.written))
+    return WriteReport(digest(index), sum(writer.written))
 
 
 def pack_chunk_bytes(options: Options, world_size: int) -> int:
