@@ -51,8 +51,14 @@ def read_arrays(
     is_local: bool,
 ) -> Arrays:
     """Allocate the destinations and fill them. `is_local` says that the sources are files of this machine."""
-    _prepare([node for _, node in _modules(plan)], template)
-    return fill_destinations(plan.reads, options, check, shared, is_local=is_local)
+    modules = [node for _, node in _modules(plan)]
+    _prepare(modules, template)
+    were_meta = [parameter for node in modules for parameter in node.parameters if parameter.is_meta]
+    arrays = fill_destinations(plan.reads, options, check, shared, is_local=is_local)
+    if allocated := [parameter for parameter in were_meta if not parameter.is_meta]:
+        for adapter in adapters_in_use():
+            adapter.after_allocation(allocated)
+    return arrays
 
 
 def fill_destinations(

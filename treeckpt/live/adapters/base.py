@@ -79,3 +79,6 @@ class Adapter:
 
     def before_restore(self, modules: Sequence[nn.Module], tensors: Sequence[Any]) -> None:
         """Drop any copies of these modules' parameters and these tensors, which would hide the new values."""
+
+    def after_allocation(self, parameters: Sequence[Any]) -> None:
+        """Take up these parameters, which were on the meta device and have now been given memory and values."""

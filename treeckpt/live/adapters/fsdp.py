@@ -149,6 +149,15 @@ class Fsdp2Adapter(Adapter):
                 group.wait_for_unshard()
                 group.reshard()
 
+    def after_allocation(self, parameters: Sequence[Any]) -> None:
+        # This copies a short shard into padded memory, and frees the old. FSDP's load hook would do the same, but a
+        # state dict then holds on to all of the old shards, so the last rank would need twice their memory.
+        wanted = set(map(id, parameters))
+        for group in self._groups():
+            for parameter in group.fsdp_params:
+                if id(parameter.sharded_param) in wanted:
+                    parameter.reset_sharded_param()
+
     def _groups(self) -> Iterator[Any]:
         """Every group of sharded parameters in this process."""
         references = list(sys.modules[self.package]._module_state_mapping.values())
