@@ -42,13 +42,15 @@ class TreeCheckpointManager(BaseCheckpointManager):
         overlap: bool = False
         """Whether the parameters and the optimizers' state are copied beside the next forward and backward pass."""
 
-    def __init__(self, config, *, model_parts, optimizers, lr_schedulers, ema, extra_states, sd_adapter, base_folder):
+    def __init__(
+        self, config, *, model_parts, optimizers, lr_schedulers, ema, extra_states, sd_adapter, base_folder=""
+    ):
         self._validate_extra_state_keys(extra_states)
         if config.initial_load_in_hf_quantized:
             raise ValueError("This backend does not load quantized Hugging Face weights.")
         if (config.initial_load_in_hf or config.last_save_in_hf) and sd_adapter is None:
             raise ValueError("Hugging Face weights need the model's state dict adapter.")
-        if config.overlap and any(group.get("capturable") for one in optimizers for group in one.param_groups):
+        if config.overlap and any(group.get("capturable") for one in optimizers or () for group in one.param_groups):
             raise ValueError(
                 "A step that a CUDA graph replays cannot wait for an overlapped copy. Turn one of them off."
             )

@@ -153,3 +153,15 @@ def test_a_run_resumes_and_starts_from_each_kind_of_weights(tmp_path):
     assert_equal(
         RENAMING.from_hf(load_file(tmp_path / "hub/checkpoint/step-2/model.safetensors")), exported, torch.bfloat16
     )
+
+
+def test_weights_load_as_the_rl_generator_asks_for_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    treeckpt.save({"model": saved}, tmp_path / "weights")
+    checkpointer = Config(initial_load_path=str(tmp_path / "weights"), overlap=True).build(
+        model_parts=[model], optimizers=None, lr_schedulers=None, ema=None, extra_states={}, sd_adapter=None
+    )
+    assert checkpointer.load()
+    checkpointer.close()
+    torch.testing.assert_close(model.state_dict(), saved.state_dict(), rtol=0, atol=0)
