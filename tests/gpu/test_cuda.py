@@ -1,6 +1,7 @@
 """Everything that needs a real CUDA device. `make test-gpu` runs this, and it needs only pytest beside treeckpt."""
 
 import copy
+import multiprocessing
 import os
 
 import pytest
@@ -13,6 +14,12 @@ from tests.helpers import assert_same, counting
 from tests.launch import launch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def spawned_ranks(monkeypatch):
+    """A fork cannot use CUDA if one of the fork server's imports has asked whether there is a device."""
+    monkeypatch.setattr("tests.launch.CONTEXT", multiprocessing.get_context("spawn"))
 
 
 def state_on(device, seed):
