@@ -72,10 +72,12 @@ class TrainerRestores:
         elif not adapters:
             load(model, checkpoint["model"], options=self._options)
         else:
+            lost = left_out_by_peft(model)
+            encoder = [name for name in lost if name.startswith("prompt_encoder.")]  # `load` would call these missing.
             for name in adapters:
                 key = f"adapter_{name}" if f"adapter_{name}" in checkpoint._stored else "model"
-                load(model, checkpoint[key], adapter_name=name, options=self._options)
-            if lost := left_out_by_peft(model):
+                load(model, checkpoint[key], adapter_name=name, keep=encoder, options=self._options)
+            if lost:
                 warn(f"A stock Trainer saves only PEFT's files, so {folder} lacks the training of {listed(lost)}.")
 
     def restore_optimizer(self, folder: str) -> None:
