@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
 
 from treeckpt.errors import CorruptCheckpointError, listed, shown
+from treeckpt.folding import numbered
 from treeckpt.manager.folder import Folder, score_in
 from treeckpt.manager.pruning import Pruner
 from treeckpt.peers.recovery import PathInRun, what_is_missing
@@ -27,7 +28,6 @@ from treeckpt.storage import PathLike, Storage, StorageError
 from treeckpt.store.commit import remove_attempts
 from treeckpt.store.leftovers import remove_leftovers
 from treeckpt.store.manifest import Origin, decode_tree
-from treeckpt.store.parts import numbered
 
 Kind = Literal["whole", "broken", "foreign", "unfinished", "expired"]
 

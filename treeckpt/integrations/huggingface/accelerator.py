@@ -106,7 +106,7 @@ def _state_for_other_ranks(states: dict[int, dict[str, Any]]) -> dict[str, Any]:
 def sampler_of(loader: Any) -> Any:
     """The sampler of single examples, which lies within a batch sampler and within Accelerate's share of that."""
     sampler = getattr(loader, "sampler", None)  # A Trainer's subclass may train on any iterable.
-    batches = sampler if isinstance(sampler, BatchSampler) else getattr(loader, "batch_sampler", None)
+    batches: Any = sampler if isinstance(sampler, BatchSampler) else getattr(loader, "batch_sampler", None)
     while hasattr(batches, "batch_sampler"):
         batches = batches.batch_sampler
     return getattr(batches, "sampler", None)

@@ -312,15 +312,17 @@ class TrainerHooks(_TrainerBase):  # type: ignore[misc]
 
     def _run_epoch(
         self,
-        *,
+        model: Any,
         epoch: int,
         train_dataloader: Any,
         steps_in_epoch: int,
         num_update_steps_per_epoch: int,
+        trial: Any,
+        ignore_keys_for_eval: Any,
+        start_time: float,
         resume_from_checkpoint: str | None,
         epochs_trained: int,
         steps_trained_in_current_epoch: int,
-        **kwargs: Any,
     ) -> None:
         folder = resume_from_checkpoint if epoch == epochs_trained else None
         sampler, skipped = self._tree_saves.sampler, steps_trained_in_current_epoch
@@ -337,6 +339,7 @@ class TrainerHooks(_TrainerBase):  # type: ignore[misc]
         if sampler is not None:
             sampler.begin_epoch()
         super()._run_epoch(
+            model=model,
             epoch=epoch,
             train_dataloader=train_dataloader,
             steps_in_epoch=steps_in_epoch,
@@ -344,7 +347,9 @@ class TrainerHooks(_TrainerBase):  # type: ignore[misc]
             resume_from_checkpoint=folder,
             epochs_trained=epochs_trained,
             steps_trained_in_current_epoch=skipped,
-            **kwargs,
+            trial=trial,
+            ignore_keys_for_eval=ignore_keys_for_eval,
+            start_time=start_time,
         )
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
