@@ -54,7 +54,9 @@ def test_the_manifest_does_not_grow_as_leaves_times_ranks_nor_does_a_reused_plan
     small, deep, wide = (simulate(ranks, layers=layers) for ranks, layers in [(64, 4), (64, 16), (256, 4)])
     both = simulate(256, layers=16)
     assert both["manifest"] - wide["manifest"] < 1.2 * (deep["manifest"] - small["manifest"])
-    assert both["reused bytes"] < min(0.7 * both["first bytes"], 1.05 * wide["reused bytes"])
+    # The messages hold random names, so their compressed sizes vary by about 1% from run to run.
+    assert both["reused bytes"] < 0.85 * both["first bytes"]  # This is 0.7 with a reused plan, and 1.0 without.
+    assert both["reused bytes"] < 1.1 * wide["reused bytes"]
 
 
 def sharing(folder):
