@@ -18,7 +18,7 @@ from tests.benchmarks.measure import measured, table
 from tests.launch import launch
 
 COUNT, LAYERS, RANKS = 5, 4, 2
-MOST_MIB = 384
+MOST_MIB = 256
 
 
 def weight(number, layer, side):

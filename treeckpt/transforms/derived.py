@@ -23,6 +23,8 @@ Item = TypeVar("Item")
 Function = Callable[..., torch.Tensor]
 _MOST_INPUT_BYTES = 128 * MiB
 """How much of all its inputs a `MappedArray` reads at a time."""
+_TILE_BYTES = MiB // 4
+"""How much its function gets in one call. malloc keeps some twenty freed temporaries of this size for each thread."""
 
 
 class DerivedArray(LazyArray):
@@ -146,7 +148,9 @@ class MappedArray(DerivedArray):
     def _compute(self, parts: Sequence[Bits], out: Bits) -> None:
         tensors = [from_bits(part, array.dtype_name) for part, array in zip(parts, self.inputs, strict=True)]
         # Small tiles keep the function's temporaries small, and in the processor's cache.
-        for tile in Box.whole(out.shape).tiles(fit(out.shape, max(self.inputs[0].itemsize, self.itemsize), MiB)):
+        for tile in Box.whole(out.shape).tiles(
+            fit(out.shape, max(self.inputs[0].itemsize, self.itemsize), _TILE_BYTES)
+        ):
             result = self._function(*(tensor[_broadcast_from(tile, tensor.shape).slices] for tensor in tensors))
             if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (tile.shape, self.dtype):
                 raise MismatchError(f"The function is not elementwise: it did not give {described(self)} box by box.")
