@@ -323,14 +323,14 @@ def the_newest_whole_step_of_either(root):
 
 
 def a_slow_backing_delays_nothing_until_its_next_step(root):
-    def held_up(storage, verb, key, start):
+    def held_up(storage, key, slices):
         if "lasting" in storage.path and "/c." in key:
             assert gate.wait(120)
-        return call(storage, verb, key, start)
+        return write(storage, key, slices)
 
-    job, gate, call = Cluster(root, "abcd"), threading.Event(), LocalStorage.call
+    job, gate, write = Cluster(root, "abcd"), threading.Event(), LocalStorage.write_slices
     manager, lasting = with_backing(job, root / "lasting")
-    with mock.patch.object(LocalStorage, "call", held_up), manager:
+    with mock.patch.object(LocalStorage, "write_slices", held_up), manager:
         for step in (4, 5, 6, 7):
             manager.save(step, job.tree(step))
             manager.wait()
@@ -369,15 +369,15 @@ def a_signal_saves_to_both(root):
 def one_tier_fails_and_the_other_saves(root):
     @contextlib.contextmanager
     def refusing(place):
-        def refuse(storage, verb, key, start):
+        def refuse(storage, key, slices):
             if storage.path.startswith(str(place)) and "/c." in key and job.rank == 1:
                 raise StorageError("No room")
-            return call(storage, verb, key, start)
+            return write(storage, key, slices)
 
-        with mock.patch.object(LocalStorage, "call", refuse):
+        with mock.patch.object(LocalStorage, "write_slices", refuse):
             yield
 
-    job, call = Cluster(root, "abcd"), LocalStorage.call
+    job, write = Cluster(root, "abcd"), LocalStorage.write_slices
     manager, lasting = with_backing(job, root / "lasting", every=2)
     with manager:
         with refusing(root / "b"):
@@ -518,7 +518,7 @@ def resumes_without_any_one_node(root):
 @pytest.mark.parametrize(
     ("method", "point", "victim", "without_a", "without_b"),
     [
-        ("call", "files-0", 1, {1}, {1}),
+        ("write_slices", "files-0", 1, {1}, {1}),
         ("replace", "treeckpt.json", 0, {1}, {1}),
         ("replace", "treeckpt.json", 1, {1, 2}, {2}),
         ("delete", "treeckpt.json", 2, {2}, {2}),

@@ -1,6 +1,8 @@
 """What is on disk is zarr, and every way of reading it agrees."""
 
 import json
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +12,9 @@ import zarr
 import treeckpt
 from tests.helpers import assert_same, bytes_read, counting
 from tests.launch import in_forked_child
-from tests.store.trees import files, mixed, small
+from tests.store.trees import cut_at_four, files, mixed, small
 from treeckpt.storage import storage_at
+from treeckpt.storage.local import LocalStorage
 from treeckpt.store.commit import read_manifest
 from treeckpt.store.reader import Reader
 
@@ -50,6 +53,23 @@ def test_stock_zarr_reads_the_arrays(tmp_path, compression):
         assert_same(np.asarray(zarr.open_array(opened[path].zarr_path, mode="r")[...]), expected.numpy(), path)
 
 
+@pytest.mark.parametrize("pack_below", [0, MiB])
+def test_direct_writes_give_the_files_that_tensorstore_writes(tmp_path, pack_below):
+    tree = corpus([*ZARR_DTYPES, torch.bfloat16]) | {"padded": cut_at_four((3, 7), 1), "strided": counting(9, 40).T}
+    contents, requests = [], []
+    for name, settings in {"direct": {}, "tensorstore": {"file_io_sync": False}}.items():
+        options = treeckpt.Options(pack_below=pack_below, chunk_bytes=600, storage=settings)
+        with mock.patch.object(LocalStorage, "call", autospec=True, side_effect=LocalStorage.call) as call:
+            treeckpt.save(tree, tmp_path / name, options=options)
+        (attempt,) = (tmp_path / name).glob("1-*")
+        contents.append({file.relative_to(attempt): file.read_bytes() for file in files(attempt)})
+        requests.append(call.call_count)
+    assert requests[0] == 0 and requests[1] >= len(contents[1])
+    indexes = [json.loads(found.pop(Path("index-0.json"))) for found in contents]
+    assert sorted(indexes[0]["blocks"]) == sorted(indexes[1]["blocks"])
+    assert contents[0] == contents[1]
+
+
 def test_a_pack_is_as_the_format_describes(tmp_path):
     treeckpt.save({"a": counting(3), "b": counting(2, dtype=torch.int8, start=7)}, tmp_path)
     (attempt,) = tmp_path.glob("1-*")
@@ -76,13 +96,16 @@ def test_one_small_leaf_does_not_cost_its_pack(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_reads_raw_files_and_is_refused_the_rest(tmp_path):
+def test_a_forked_child_reads_and_writes_raw_files_and_is_refused_the_rest(tmp_path):
     treeckpt.save(mixed(), tmp_path / "raw", options=small())
     treeckpt.save(mixed(), tmp_path / "zstd", options=small(compression="zstd"))
     raw, compressed = treeckpt.open(tmp_path / "raw"), treeckpt.open(tmp_path / "zstd")
     compressed["big"].read()
     assert in_forked_child(lambda: raw["big"][3:].tolist()) == mixed()["big"][3:].tolist()
     assert in_forked_child(lambda: treeckpt.restore(None, tmp_path / "raw")["ids"].tolist()) == [2000, 2001, 2002]
-    for call in (compressed["big"].read, lambda: treeckpt.save(mixed(), tmp_path / "new")):
+    assert in_forked_child(lambda: treeckpt.save(mixed(), tmp_path / "child", options=small())) is None
+    assert_same(treeckpt.restore(None, tmp_path / "child"), mixed())
+    zstd = small(compression="zstd")
+    for call in (compressed["big"].read, lambda: treeckpt.save(mixed(), tmp_path / "new", options=zstd)):
         error = in_forked_child(call)
         assert isinstance(error, treeckpt.CheckpointError) and "forked child" in str(error)

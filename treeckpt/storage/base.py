@@ -66,6 +66,8 @@ class Storage(ABC):
     """Whether `list` works, and `stat` shows every folder. Over HTTP, a file is found only by its name."""
     has_kvstore = True
     """Whether TensorStore can reach the path. If not, chunks pass through `read` and `write`."""
+    writes_directly = False
+    """Whether `write_slices` writes without TensorStore. Uncompressed chunks then go through it, which costs less."""
     deadline: float | None = None
     """The seconds that one operation of TensorStore's may take."""
 

@@ -27,7 +27,7 @@ _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EACCES, errno.EI
 
 
 class LocalStorage(Storage):
-    """Reads without TensorStore, so that a forked child can read too.
+    """Reads and writes plain bytes without TensorStore, which is faster, and works in a forked child too.
 
     Nothing is mapped, since a file that shrinks under a map kills the process, and no descriptor outlives a read.
     """
@@ -39,6 +39,8 @@ class LocalStorage(Storage):
         super().__init__(os.path.realpath(path), options)
         self.is_link = os.path.islink(os.path.normpath(path))
         self.has_kvstore = not _MISREAD_BY_TENSORSTORE.search(self.path)
+        # Only TensorStore knows what its other settings mean, such as `file_io_sync` or `file_io_concurrency`.
+        self.writes_directly = not self.has_kvstore or options.storage.keys() <= {"file_io_locking"}
 
     def absolute(self, given: PathLike) -> str:
         if os.path.isdir(self.path):
@@ -86,9 +88,10 @@ class LocalStorage(Storage):
         return ts.KvStore.open(spec | {"driver": "file", "path": f"{self.path}/"}).result()
 
     def write(self, key: str, data: bytes) -> None:
-        if self.has_kvstore:
-            return super().write(key, data)
-        self.write_slices(key, [data])
+        if self.writes_directly:
+            self.write_slices(key, [data])
+        else:
+            super().write(key, data)
 
     def write_slices(self, key: str, slices: Iterable[bytes | memoryview]) -> None:
         name = self.name(key)

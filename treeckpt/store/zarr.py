@@ -1,4 +1,4 @@
-"""Zarr v3 arrays, whose chunks TensorStore writes and reads."""
+"""Zarr v3 arrays. TensorStore writes and reads their chunks, unless the plain bytes of a file are all it takes."""
 
 from __future__ import annotations
 
@@ -67,7 +67,9 @@ class ZarrArray:
             return store[box.slices].write(bits, can_reference_source_data_indefinitely=True).commit
 
         call = partial(self.storage.call, "write", self.key(box))
-        if self.storage.has_kvstore:
+        if self.storage.writes_directly and self.compression is None:  # The file is just the chunk's row-major bytes.
+            self.storage.write_slices(self.key(box), [np.asarray(bits, order="C").data.cast("B")])
+        elif self.storage.has_kvstore:
             call(lambda: start(self._store))
         else:
             memory = call(_new_memory)
