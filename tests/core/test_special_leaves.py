@@ -86,6 +86,22 @@ def test_a_jagged_tensor_comes_back_with_the_saved_rows(stored, kind, tmp_path):
     assert "rows" in treeckpt.plan({"rows": jagged(1, 1)}, source).mismatched
 
 
+@pytest.mark.parametrize("sizes", [(2, 0, 4), (1, 1, 4), (1, 1, 1)])
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_a_modules_jagged_tensor_is_filled_with_the_saved_rows(stored, sizes, is_parameter):
+    def module_with(rows):
+        module = torch.nn.Linear(2, 2)
+        module.rows = torch.nn.Parameter(rows) if is_parameter else torch.nn.Buffer(rows)
+        return module
+
+    saved, template = module_with(jagged(2, 0, 4) + 5), module_with(jagged(*sizes))
+    rows = template.rows
+    treeckpt.restore(template, stored(saved))
+    assert template.rows is rows and isinstance(rows, torch.nn.Parameter) == is_parameter
+    assert_same(rows.detach().unbind(), (jagged(2, 0, 4) + 5).unbind())
+    assert torch.equal(template.weight, saved.weight)
+
+
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_coo])
 @pytest.mark.parametrize("grows", [False, True])
 def test_a_sparse_tensor_is_filled_in_place_with_another_number_of_values(layout, grows):

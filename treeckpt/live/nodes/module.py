@@ -212,7 +212,11 @@ def _aliased(state: Mapping[str, Any], tensors: Mapping[str, torch.Tensor], cut:
 def _is_alias(value: Any, tensor: Any) -> bool:
     if value is tensor:
         return True
-    if not isinstance(value, torch.Tensor) or is_builtin(value):
+    if not isinstance(value, torch.Tensor):
+        return False
+    if value.layout == torch.jagged:  # It must be filled in place, since `load_state_dict` would refuse a new one.
+        return type(tensor) is type(value) and _is_alias(value._values, tensor._values)  # type: ignore[attr-defined]
+    if is_builtin(value):
         return False
     if type(value) in PLAIN_TYPES:
         return _view(value) == _view(tensor)
