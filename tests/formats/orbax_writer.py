@@ -22,7 +22,7 @@ def write_orbax(folder, arrays, chunk, *, ocdbt=False, version=2, compress=True,
                 "metadata": own | metadata,
                 "store_data_equal_to_fill_value": every_chunk,
             }
-            opening = ts.open(spec, kvstore=store / f"{name}/", create=True, transaction=transaction)
+            opening = ts.open(spec, kvstore=store / (name and f"{name}/"), create=True, transaction=transaction)
             opening.result().write(array.astype(array.dtype.newbyteorder("="))).result()
     value = {"value_type": "jax.Array", "skip_deserialize": False}
     leaves = {

@@ -67,6 +67,13 @@ def test_every_layout_gives_any_box(ocdbt, version, compress, tmp_path):
     assert treeckpt.verify(tmp_path).ok
 
 
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("ocdbt", [False, True])
+def test_an_array_whose_key_is_empty_lies_at_the_top_of_the_store(ocdbt, version, tmp_path):
+    write_orbax(tmp_path, {"": GRID, "b": GRID + 1}, 4, ocdbt=ocdbt, version=version)
+    assert_same(treeckpt.restore(None, tmp_path), {"": torch.tensor(GRID), "b": torch.tensor(GRID + 1)})
+
+
 def test_zarr_2_in_column_order_with_big_endian_numbers_and_folders_for_keys(tmp_path):
     write_orbax(tmp_path, {"w": GRID.astype(">f4")}, 4, compress=False, order="F", dimension_separator="/")
     assert_same(treeckpt.open(tmp_path)["w"].read(), torch.tensor(GRID))

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import math
+import posixpath
 import threading
 from collections.abc import Iterator
 from functools import cached_property, lru_cache, partial
@@ -81,7 +82,7 @@ class ZarrArrays:
         """The arrays that lack chunks, and whether the user has been told."""
 
     def open(self, name: str) -> LazyArray:
-        key = f"{name}/{'.zarray' if self._version == 2 else 'zarr.json'}"
+        key = posixpath.join(name, ".zarray" if self._version == 2 else "zarr.json")  # The name may be empty.
         value, place = self.store.find(key), self.store.place_of(key)
         if value is None:
             raise damaged(place, "is missing.")
@@ -276,7 +277,9 @@ class _ForeignZarrArray(LazyArray):
         return np.asarray(values, numpy_dtype(self.dtype_name)).view(carrier(self.dtype_name))
 
     def _key(self, numbers: Shape) -> str:
-        return f"{self._name}/{self._layout.separator.join([*self._layout.prefix, *map(str, numbers)]) or '0'}"
+        return posixpath.join(
+            self._name, self._layout.separator.join([*self._layout.prefix, *map(str, numbers)]) or "0"
+        )
 
     def _blaming(self, key: str) -> contextlib.AbstractContextManager[None]:
         return parsing(self._store.place_of(key), f"a chunk of {shown(self._name)}")

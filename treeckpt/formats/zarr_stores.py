@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
@@ -99,5 +100,5 @@ class FolderStore(ZarrStore):
             return self.find
         if not self.reading.storage.can_list:
             return lambda key: True
-        keys = {f"{name}/{below}" for below in self.reading.names_in(self.place_of(name), deep=True)}
+        keys = {posixpath.join(name, below) for below in self.reading.names_in(self.place_of(name), deep=True)}
         return lambda key: key in keys or None
