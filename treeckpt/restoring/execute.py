@@ -95,8 +95,8 @@ def fill_destinations(
     small, others = _copy_tasks(copies)
     if is_local:
         run_tasks(small, options, check, label="Restoring small arrays", busy=True, cores=1)
-    else:
-        others += small
+    else:  # Each of them waits for several requests in turn, so they would be left running alone at the end.
+        others = small + others
     run_tasks(tasks + others, options, check, label="Restoring", busy=is_local)
     if shared is not None:
         shared.pass_on()
