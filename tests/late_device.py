@@ -14,7 +14,8 @@ from unittest import mock
 import torch
 
 DEVICE = torch.device("cuda", 0)
-_real_copy, _real_empty = torch.Tensor.copy_, torch.empty
+_OUT_OF_MEMORY = 2
+_real_copy, _real_empty, _real_ones = torch.Tensor.copy_, torch.empty, torch.ones
 _real_device, _real_is_cpu = torch._C.TensorBase.device, torch._C.TensorBase.is_cpu
 
 
@@ -45,6 +46,7 @@ class LateDevice:
         self.lock, self._thread, self._without = threading.RLock(), threading.local(), without
         self.streams, self._storages, self._pinned = [], set(), {}
         self.default_stream = self.new_stream()
+        self.refuses_to_pin, self.has_unreported_error = False, False
         self.copies = []
         """For each copy between the device and the host, its stream and whether the host's memory was pinned."""
 
@@ -95,26 +97,53 @@ class LateDevice:
             self._pin(tensor.zero_().data_ptr(), tensor.nbytes)
         return tensor
 
-    def _pin(self, start, size, flags=0):
+    def _pin(self, start, size):
         self._pinned[start] = size
+
+    def _register(self, start, size, flags):
+        """It gives CUDA's error code. A failure is reported once more by the next kernel."""
+        if self.refuses_to_pin:
+            self.has_unreported_error = True
+            return _OUT_OF_MEMORY
+        self._pin(start, size)
+        return 0
+
+    def _ones(self, *arguments, device=None, **keywords):
+        if device != DEVICE:
+            return _real_ones(*arguments, device=device, **keywords)
+        if self.has_unreported_error:
+            self.has_unreported_error = False
+            raise RuntimeError("CUDA error: out of memory")
+        self.put(tensor := _real_ones(*arguments, **keywords))
+        return tensor
+
+    def _unregister(self, start):
+        del self._pinned[start]
+        return 0
 
     @contextlib.contextmanager
     def installed(self):
         from treeckpt.tree import devices
 
-        runtime = types.SimpleNamespace(cudaHostRegister=self._pin, cudaHostUnregister=self._pinned.pop)
+        runtime = types.SimpleNamespace(
+            cudaHostRegister=self._register,
+            cudaHostUnregister=self._unregister,
+            cudaError=mock.Mock(success=0),
+            cudaGetErrorString=lambda _: "out of memory",
+        )
         replacements = [
             (torch.Tensor, "device", property(lambda t: DEVICE if self.holds(t) else _real_device.__get__(t))),
             (torch.Tensor, "is_cpu", property(lambda t: not self.holds(t) and _real_is_cpu.__get__(t))),
             (torch.Tensor, "copy_", lambda *arguments, **keywords: self._copy(*arguments, **keywords)),
             (torch, "empty", self._empty),
+            (torch, "ones", self._ones),
             (torch, "Stream", self.new_stream),
             (torch.accelerator, "current_stream", self.current_stream),
             (torch.accelerator, "set_stream", self.set_stream),
             (torch.accelerator, "synchronize", self.synchronize),
             (torch.accelerator, "device_index", contextlib.nullcontext),
             (torch.cuda, "cudart", lambda: runtime),
-            (torch.cuda, "check_error", lambda _: None),
+            (torch.cuda, "_cudart", runtime),
         ]
         with contextlib.ExitStack() as stack:
             devices._side_stream_of.cache_clear()

@@ -115,6 +115,16 @@ def test_the_values_are_wrong_without_a_wait(scene, without, tmp_path):
         assert not are_counting(scene(device, tmp_path))
 
 
+def test_a_refusal_to_pin_gives_one_warning_and_fails_neither_the_save_nor_the_next_kernel(tmp_path):
+    with late_device() as device, pytest.warns(treeckpt.CheckpointWarning, match="would not pin.*out of") as warned:
+        device.refuses_to_pin = True
+        for name in "ab":
+            treeckpt.save_async(weights(device, device.default_stream), tmp_path / name).result()
+            assert not device.has_unreported_error
+            assert are_counting(treeckpt.restore(None, tmp_path / name))
+    assert len(warned) == 1
+
+
 def test_a_step_that_does_not_wait_fails_the_save(tmp_path):
     with (
         late_device() as device,

@@ -63,7 +63,8 @@ class StagingMemory:
     def __init__(self) -> None:
         self._memory: Bits = np.empty(0, np.uint8)
         self._mapping: mmap.mmap | None = None
-        self._is_pinned = False
+        self._is_pinned: bool | None = None
+        """It is `None` until pinning has been tried, which happens once for each block."""
 
     @uncollected()
     def snapshot(self, tree: TreeToSave, options: Options) -> TreeToSave:
@@ -104,7 +105,7 @@ class StagingMemory:
         if self._mapping is not None and hasattr(mmap, "MADV_REMOVE"):
             with contextlib.suppress(OSError):  # A traceback or a forked child may keep the mapping itself alive.
                 self._mapping.madvise(mmap.MADV_REMOVE)
-        self._memory, self._mapping, self._is_pinned = np.empty(0, np.uint8), None, False
+        self._memory, self._mapping, self._is_pinned = np.empty(0, np.uint8), None, None
 
     def _place(self, arrays: dict[int, LazyArray]) -> dict[int, _Copy]:
         """Find room for the boxes that this rank has of each array."""
@@ -130,7 +131,7 @@ class StagingMemory:
             # The room to spare saves a state that grows a little from starting afresh each time.
             self._mapping = mmap.mmap(-1, nbytes + nbytes // 64)
             self._memory = np.frombuffer(self._mapping, np.uint8)
-        if device is not None and self._memory.size and not self._is_pinned:
+        if device is not None and self._memory.size and self._is_pinned is None:
             self._is_pinned = devices.pin(self._memory, device)
 
 

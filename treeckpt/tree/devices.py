@@ -11,7 +11,9 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from treeckpt.errors import warn
 from treeckpt.layout.box import Shape
+from treeckpt.options import MiB
 from treeckpt.tree.bits import Bits, carrier, device_type, empty_bits, torch_dtype
 
 if TYPE_CHECKING:
@@ -77,7 +79,14 @@ def pin(memory: Bits, device: torch.device) -> bool:
     if device_type(device) != "cuda":
         return False
     with torch.accelerator.device_index(device.index):
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE))
+        try:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE))
+        except torch.cuda.CudaError as error:
+            # CUDA reports the error once more, at this thread's next kernel. That must not be one of the training's.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=device)
+            warn(f"CUDA would not pin {memory.nbytes / MiB:.0f} MiB for the snapshot, so its copy is slower: {error}")
+            return False
     return True
 
 
