@@ -215,7 +215,7 @@ def _is_alias(value: Any, tensor: Any) -> bool:
     if not isinstance(value, torch.Tensor):
         return False
     if value.layout == torch.jagged:  # It must be filled in place, since `load_state_dict` would refuse a new one.
-        return type(tensor) is type(value) and _is_alias(value._values, tensor._values)  # type: ignore[attr-defined]
+        return type(tensor) is type(value) and _is_alias(value._values, tensor._values)
     if is_builtin(value):
         return False
     if type(value) in PLAIN_TYPES:
