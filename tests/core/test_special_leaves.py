@@ -102,6 +102,24 @@ def test_a_modules_jagged_tensor_is_filled_with_the_saved_rows(stored, sizes, is
     assert torch.equal(template.weight, saved.weight)
 
 
+@pytest.mark.parametrize("sizes", [(2, 0, 4), (1, 1, 4)])
+def test_the_optimizer_of_a_jagged_parameter_goes_on_as_an_uninterrupted_one(sizes, tmp_path):
+    def new_state(*sizes):
+        model = nn.ParameterDict({"rows": nn.Parameter(jagged(*sizes))})
+        return {"optimizer": torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), "model": model}
+
+    def step(state):
+        state["optimizer"].zero_grad()
+        state["model"]["rows"].values().square().sum().backward()
+        state["optimizer"].step()
+        return state["model"]["rows"].detach().unbind()
+
+    uninterrupted = new_state(2, 0, 4)
+    step(uninterrupted)
+    treeckpt.save(uninterrupted, tmp_path)
+    assert_same(step(treeckpt.restore(new_state(*sizes), tmp_path)), step(uninterrupted))
+
+
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_csc, torch.sparse_coo])
 @pytest.mark.parametrize("grows", [False, True])
 def test_a_sparse_tensor_is_filled_in_place_with_another_number_of_values(layout, grows):

@@ -16,8 +16,10 @@ from treeckpt.layout.box import Box
 from treeckpt.live.adapters import adapters_in_use
 from treeckpt.live.arrays import PLAIN_TYPES, become, empty_like, is_sharded_tensor, pieces_of, synchronize
 from treeckpt.live.capture import Capture
+from treeckpt.live.nodes.composite import share_jagged_rows
 from treeckpt.live.nodes.module import ModuleNode
 from treeckpt.live.nodes.objects import ObjectNode, RegisteredNode
+from treeckpt.live.nodes.optimizer import OptimizerNode
 from treeckpt.options import MiB, Options
 from treeckpt.restoring.load_code import Fill, LoadCode, load_module
 from treeckpt.restoring.plan import Constant, Destination, LoadResult, PlannedTree, Read, RestorePlan
@@ -133,6 +135,9 @@ def load_objects(plan: RestorePlan, arrays: Arrays, fill: Fill) -> tuple[Any, li
             warnings += load_module(node, built(state), fill)
         else:
             loaded[position] = node.load(built(state))
+    for _, node, _ in plan.loads:  # Only now do all parameters have their saved rows.
+        if isinstance(node, OptimizerNode):
+            share_jagged_rows(node.optimizer)
     result = built(plan.result)
     for node, state in generators:
         node.load(built(state))

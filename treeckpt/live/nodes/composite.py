@@ -76,6 +76,21 @@ def shard_by_shard(tensor: Any) -> CompositeNode:
     return CompositeNode(value=tensor, children={LABEL: label_of(tensor), **parts})
 
 
+def share_jagged_rows(optimizer: torch.optim.Optimizer) -> None:
+    """Rebuild jagged slots on their parameter's offsets. Torch combines two jagged tensors only if they share those."""
+    entries: Any = optimizer.state.items()
+    for parameter, slots in entries:
+        if _is_jagged(parameter) and isinstance(slots, dict):
+            for name, slot in slots.items():
+                if _is_jagged(slot) and _has_same_rows(slot, parameter):
+                    parts = slot._values, parameter._offsets, parameter._lengths
+                    slots[name] = torch.nested.nested_tensor_from_jagged(*parts, jagged_dim=slot._ragged_idx).detach()
+
+
+def _is_jagged(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.jagged
+
+
 def _has_same_rows(first: Any, second: Any) -> bool:
     """Whether two jagged tensors divide the same number of values in the same way."""
     pairs = (first._offsets, second._offsets), (first._lengths, second._lengths)
