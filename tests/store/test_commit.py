@@ -18,7 +18,7 @@ import treeckpt
 from tests.helpers import assert_same, counting
 from tests.launch import Died, launch
 from tests.store.trees import files, mixed, race, small
-from treeckpt.storage import Storage, storage_at
+from treeckpt.storage import Storage, local, storage_at
 from treeckpt.storage.local import LocalStorage
 from treeckpt.store.commit import remove
 from treeckpt.store.zarr import ZarrArray
@@ -291,6 +291,19 @@ def test_a_file_in_the_way_is_kept(tmp_path):
 def test_a_save_whose_folder_is_deleted_under_it_commits_nothing(tmp_path, monkeypatch):
     write = ZarrArray.write
     monkeypatch.setattr(ZarrArray, "write", lambda *arguments: (write(*arguments), shutil.rmtree(tmp_path / "a")))
+    with pytest.raises(treeckpt.CheckpointError, match="deleted during the save"):
+        treeckpt.save(torch.ones(3), tmp_path / "a")
+    assert not list(tmp_path.rglob("*.json"))
+
+
+def test_a_folder_that_is_deleted_within_one_write_is_named_as_the_cause(tmp_path, monkeypatch):
+    def delete_then_write(file, data, **settings):
+        if "/c." in file.name:
+            shutil.rmtree(tmp_path / "a")
+        write_all(file, data, **settings)
+
+    write_all = local.write_all
+    monkeypatch.setattr(local, "write_all", delete_then_write)
     with pytest.raises(treeckpt.CheckpointError, match="deleted during the save"):
         treeckpt.save(torch.ones(3), tmp_path / "a")
     assert not list(tmp_path.rglob("*.json"))

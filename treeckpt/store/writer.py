@@ -77,11 +77,20 @@ def write_share(
     earlier = None if base is None else BaseCheckpoint(base, storage, share.rank)
     writer = _ShareWriter(storage, attempt, share, earlier)
     run = partial(run_tasks, options=storage.options, check=check)
-    # Requests to a server mostly wait, so many at once take little from training.
-    writer.write(partial(run, is_awaited=is_awaited) if storage.is_local else run)
+
+    def require_folder() -> None:
+        if not storage.exists(key):
+            raise StorageError(f"{storage.name(attempt)} was deleted during the save, which is dropped.")
+
+    try:
+        # Requests to a server mostly wait, so many at once take little from training.
+        writer.write(partial(run, is_awaited=is_awaited) if storage.is_local else run)
+    except StorageError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            require_folder()
+        raise
     index = RankIndex(writer.records, writer.pack_sizes, share.own, share.values).dump()
-    if not storage.exists(key):
-        raise StorageError(f"{storage.name(attempt)} was deleted during the save, which is dropped.")
+    require_folder()
     storage.write(key, index)
     return WriteReport(digest(index), sum(writer.written))
 
