@@ -12,6 +12,7 @@ from typing import NamedTuple
 from treeckpt.options import MiB, Options
 from treeckpt.progress import progress
 
+_IMPORTING_PROCESS = os.getpid()
 _MOST_THREADS = 32
 _SATURATED = 0.7
 _BATCH_BYTES = 4 * MiB
@@ -122,7 +123,9 @@ def run_tasks(
             thread.join()
 
     with progress(label, total, lambda: done, options):
-        if count > 1:  # An interrupt must not leave threads writing to the caller's tensors.
+        # An interrupt must not leave threads writing to the caller's tensors. In a forked child, torch hangs on the
+        # thread that forked if it waits for the OpenMP threads that were the parent's. A new thread gets new ones.
+        if count > 1 or os.getpid() != _IMPORTING_PROCESS:
             uninterrupted(lead, failures.append)
         else:
             work()

@@ -106,6 +106,25 @@ def test_a_forked_child_reads_and_writes_raw_files_and_is_refused_the_rest(tmp_p
     assert in_forked_child(lambda: treeckpt.save(mixed(), tmp_path / "child", options=small())) is None
     assert_same(treeckpt.restore(None, tmp_path / "child"), mixed())
     zstd = small(compression="zstd")
-    for call in (compressed["big"].read, lambda: treeckpt.save(mixed(), tmp_path / "new", options=zstd)):
+    for call in (
+        compressed["big"].read,
+        lambda: treeckpt.save(mixed(), tmp_path / "new", options=zstd),
+        lambda: treeckpt.verify(tmp_path / "raw"),
+    ):
         error = in_forked_child(call)
         assert isinstance(error, treeckpt.CheckpointError) and "forked child" in str(error)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_computes_although_its_parent_has_used_torchs_threads(tmp_path):
+    threads, values = torch.get_num_threads(), counting(1000, 1000)
+    treeckpt.save({"x": values}, tmp_path / "a")
+    doubled = treeckpt.open(tmp_path / "a")["x"] * 2
+    torch.set_num_threads(2)
+    try:
+        expected = values * 2
+        assert in_forked_child(lambda: treeckpt.save({"x": doubled}, tmp_path / "b")) is None
+        assert np.array_equal(in_forked_child(lambda: np.asarray(doubled)), expected)
+    finally:
+        torch.set_num_threads(threads)
+    assert_same(treeckpt.restore(None, tmp_path / "b"), {"x": expected})

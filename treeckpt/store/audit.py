@@ -9,6 +9,7 @@ from functools import partial
 from treeckpt.errors import CheckpointChangedError, CheckpointError, CorruptCheckpointError, shown
 from treeckpt.layout.box import Box
 from treeckpt.storage import Storage
+from treeckpt.storage.base import claim_tensorstore
 from treeckpt.store.commit import read_manifest
 from treeckpt.store.manifest import MAX_BYTES
 from treeckpt.store.parts import read_file_list
@@ -25,6 +26,7 @@ def audit(storage: Storage) -> Report:
         reader.checkpoint()
     except CorruptCheckpointError as error:
         return Report(storage.path, (str(error),))
+    claim_tensorstore(storage.path)  # In a forked child, its refusal of each read would be listed as damage.
     problems: list[str] = []
 
     def attempt(check: Callable[[], object]) -> None:
