@@ -23,8 +23,11 @@ Item = TypeVar("Item")
 Function = Callable[..., torch.Tensor]
 _MOST_INPUT_BYTES = 128 * MiB
 """How much of all its inputs a `MappedArray` reads at a time."""
-_TILE_BYTES = MiB // 4
-"""How much its function gets in one call. malloc keeps some twenty freed temporaries of this size for each thread."""
+_TILE_BYTES = MiB // 2
+"""How much its function gets in one call.
+
+Smaller tiles cost more calls. Larger ones cost memory, since malloc keeps some twenty freed ones for each thread.
+"""
 
 
 class DerivedArray(LazyArray):
