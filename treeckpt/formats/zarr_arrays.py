@@ -277,9 +277,8 @@ class _ForeignZarrArray(LazyArray):
         return np.asarray(values, numpy_dtype(self.dtype_name)).view(carrier(self.dtype_name))
 
     def _key(self, numbers: Shape) -> str:
-        return posixpath.join(
-            self._name, self._layout.separator.join([*self._layout.prefix, *map(str, numbers)]) or "0"
-        )
+        chunk = self._layout.separator.join([*self._layout.prefix, *map(str, numbers)])
+        return posixpath.join(self._name, chunk or "0")
 
     def _blaming(self, key: str) -> contextlib.AbstractContextManager[None]:
         return parsing(self._store.place_of(key), f"a chunk of {shown(self._name)}")

@@ -151,9 +151,8 @@ class MappedArray(DerivedArray):
     def _compute(self, parts: Sequence[Bits], out: Bits) -> None:
         tensors = [from_bits(part, array.dtype_name) for part, array in zip(parts, self.inputs, strict=True)]
         # Small tiles keep the function's temporaries small, and in the processor's cache.
-        for tile in Box.whole(out.shape).tiles(
-            fit(out.shape, max(self.inputs[0].itemsize, self.itemsize), _TILE_BYTES)
-        ):
+        itemsize = max(self.inputs[0].itemsize, self.itemsize)
+        for tile in Box.whole(out.shape).tiles(fit(out.shape, itemsize, _TILE_BYTES)):
             result = self._function(*(tensor[_broadcast_from(tile, tensor.shape).slices] for tensor in tensors))
             if not isinstance(result, torch.Tensor) or (result.shape, result.dtype) != (tile.shape, self.dtype):
                 raise MismatchError(f"The function is not elementwise: it did not give {described(self)} box by box.")
