@@ -49,7 +49,7 @@ def test_a_child_neither_waits_for_its_parents_save_nor_touches_its_snapshot(tmp
     [(waited, snapshot, released, saved)] = launch(0, _child_of_a_saving_parent, tmp_path)
     assert "belongs to the parent" in str(waited) and released is None
     assert isinstance(snapshot, treeckpt.CheckpointError)
-    assert isinstance(saved, treeckpt.CheckpointError) and "forked child" in str(saved)
+    assert saved is None and treeckpt.restore(None, tmp_path / "child") == 1
     assert_same(treeckpt.restore(None, tmp_path / "parent"), counting(1000))
 
 

@@ -14,7 +14,7 @@ import treeckpt
 from tests.helpers import assert_same, counting
 from tests.launch import Died, launch
 from treeckpt.ranks.exchange import open_exchange
-from treeckpt.storage import Storage
+from treeckpt.storage.local import LocalStorage
 from treeckpt.tree.leaf import LazyArray
 
 BRIEF = treeckpt.Options(timeout=4)
@@ -196,8 +196,8 @@ def test_storage_that_is_not_shared_fails_the_save(path):
 
 def last_write_unseen(path):
     if dist.get_rank() == 1:
-        write = Storage.write
-        Storage.write = lambda storage, key, data: write(storage, key, b"{}" if "index" in key else data)
+        write = LocalStorage.write
+        LocalStorage.write = lambda storage, key, data: write(storage, key, b"{}" if "index" in key else data)
     return outcome(treeckpt.save, {"w": sharded()}, path, overwrite=True, options=BRIEF)
 
 

@@ -78,8 +78,7 @@ def shard_by_shard(tensor: Any) -> CompositeNode:
 
 def share_jagged_rows(optimizer: torch.optim.Optimizer) -> None:
     """Rebuild jagged slots on their parameter's offsets. Torch combines two jagged tensors only if they share those."""
-    entries: Any = optimizer.state.items()
-    for parameter, slots in entries:
+    for parameter, slots in getattr(optimizer, "state", {}).items():  # One that delegates to another may have none.
         if _is_jagged(parameter) and isinstance(slots, dict):
             for name, slot in slots.items():
                 if _is_jagged(slot) and _has_same_rows(slot, parameter):
