@@ -55,8 +55,8 @@ def test_the_manifest_does_not_grow_as_leaves_times_ranks_nor_does_a_reused_plan
     both = simulate(256, layers=16)
     assert both["manifest"] - wide["manifest"] < 1.2 * (deep["manifest"] - small["manifest"])
     # The messages hold random names, so their compressed sizes vary by about 1% from run to run.
-    assert both["reused bytes"] < 0.85 * both["first bytes"]  # This is 0.7 with a reused plan, and 1.0 without.
-    assert both["reused bytes"] < 1.1 * wide["reused bytes"]
+    assert both["reused bytes"] < 0.73 * both["first bytes"]  # This is 0.7 with a reused plan, and 1.0 without.
+    assert both["reused bytes"] < 1.05 * wide["reused bytes"]
 
 
 def sharing(folder):
